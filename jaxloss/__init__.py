@@ -1,0 +1,27 @@
+"""Cross-entropy losses for JAX: fast, lean in memory and never silently wrong."""
+
+from jaxloss._core.metrics import Metrics
+from jaxloss._losses.cross_entropy import cross_entropy, softmax_with_cross_entropy
+from jaxloss._losses.likelihood import cross_entropy_from_probs, nll_loss
+from jaxloss._losses.segment import (
+    segment_cross_entropy,
+    segment_log_softmax,
+    segment_softmax,
+    sequence_softmax,
+)
+from jaxloss._losses.sharded import sharded_cross_entropy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Metrics",
+    "cross_entropy",
+    "cross_entropy_from_probs",
+    "nll_loss",
+    "segment_cross_entropy",
+    "segment_log_softmax",
+    "segment_softmax",
+    "sequence_softmax",
+    "sharded_cross_entropy",
+    "softmax_with_cross_entropy",
+]

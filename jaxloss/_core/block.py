@@ -1,0 +1,220 @@
+"""The statistics of a block of classes: the definition of all that touches the logits.
+
+A block is a whole row, a mesh shard or a few columns. Given a frozen shift, each statistic is
+a plain sum over its classes. One class of each row, the pivot, stays out of those sums: the
+label, or the largest logit for soft labels. That keeps a tiny loss and its gradient accurate.
+
+Sums are in the units of the *score*: the logit, `tanh(logit / softcap)` or the log-probability.
+The soft-cap and temperature multiply only differences of scores, so that they do not round a
+common offset. Per-row arrays keep the class axis, at size 1.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss._core.numerics import compute_type, log_probability, times
+
+Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
+Pick: TypeAlias = Callable[[Array, Array, int], Array]
+
+NO_CLASS = np.iinfo(np.int32).max
+_FAR_BELOW = -1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What a block holds and which optional statistics are wanted of it."""
+
+    kind: Kind
+    axis: int
+    softcap: float | None
+    spread: bool
+    peaks: bool
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """The inputs for a range of classes, all of one rank."""
+
+    values: Array
+    label: Array | None  # The label's column; outside the block if another block holds it.
+    soft: Array | None
+    class_weights: Array | None
+    scale: Array | None  # Turns a score into a final logit.
+    live: Array | None  # Other rows may hold anything, and get gradient 0.
+    real: Array | None  # Other columns are padding, and likewise.
+    form: Form = dataclasses.field(metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        return compute_type(self.values.dtype)
+
+    def columns(self) -> Array:
+        return columns(self.values, self.form.axis)
+
+
+class Peak(NamedTuple):
+    """The largest entry of each row and the first column that holds it."""
+
+    value: Array
+    column: Array
+
+
+class Frame(NamedTuple):
+    """The per-row facts that carry no gradient."""
+
+    shift: Array
+    pivot: Array | None
+    peak: Peak | None
+    soft_peak: Peak | None
+
+
+class Sums(NamedTuple):
+    """With `d = score - shift`, `w` the class weights and `a = w * label`; None if unwanted."""
+
+    rest: Array | None = None  # sum of exp(scale * d), without the pivot
+    dot: Array | None = None  # sum of a * d, without the pivot
+    mass: Array | None = None  # sum of a, without the pivot
+    spread: Array | None = None  # sum of w * d
+    span: Array | None = None  # sum of w
+    gap: Array | None = None  # d at the pivot
+    pivot_mass: Array | None = None  # a at the pivot
+    held: Array | None = None  # 1 if the pivot lies in this block, else 0
+
+
+def columns(x: Array, axis: int) -> Array:
+    """0, 1, 2, ... along `axis`, shaped to broadcast against `x`."""
+    shape = [size if i == axis else 1 for i, size in enumerate(x.shape)]
+    return lax.broadcasted_iota(jnp.int32, shape, axis)
+
+
+def keep(where: Array | None, x: Array, other: float = 0) -> Array:
+    return x if where is None else jnp.where(where, x, other)
+
+
+def score(x: Array, form: Form) -> Array:
+    if form.kind == "probs":
+        return log_probability(x)
+    return x if form.softcap is None else jnp.tanh(x / form.softcap)
+
+
+def shift_for(largest: Array, form: Form) -> Array:
+    """The score of the largest logit, kept above -inf so that it can be subtracted."""
+    return jnp.maximum(score(largest, form), jnp.finfo(largest.dtype).min)
+
+
+def relative_probability(distance: Array, scale: Array | None) -> Array:
+    """`exp(scale * distance)`, with a finite derivative in `scale` at a distance of -inf."""
+    if scale is None:
+        return jnp.exp(distance)
+    return jnp.exp(scale * jnp.where(distance < _FAR_BELOW, _FAR_BELOW, distance))
+
+
+def cleaned(block: Block) -> Block:
+    """The block in the compute type, with zeros in dead rows and padding.
+
+    They are replaced on the way in, because a zero cotangent times NaN is still NaN.
+    """
+
+    def clean(x: Array) -> Array:
+        return keep(block.live, keep(block.real, x.astype(block.dtype)))
+
+    soft = None if block.soft is None else clean(block.soft)
+    return dataclasses.replace(block, values=clean(block.values), soft=soft)
+
+
+def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) -> Sums:
+    """What each entry of a cleaned block adds to the sums. `column` numbers the entries."""
+    distance = keep(block.real, score(block.values, block.form) - shift)
+    others = None if pivot is None else column != pivot
+    weights = block.class_weights
+    terms = Sums()
+    if block.form.kind == "logits":
+        exponent = keep(others, keep(block.real, distance, -jnp.inf), -jnp.inf)
+        terms = terms._replace(rest=relative_probability(exponent, block.scale))
+    if block.soft is not None:
+        mass = keep(others, block.soft if weights is None else block.soft * weights)
+        terms = terms._replace(dot=times(mass, distance), mass=mass)
+    if block.form.spread:
+        span = keep(block.real, jnp.ones(column.shape, block.dtype) if weights is None else weights)
+        spread = distance if weights is None else times(span, distance)
+        terms = terms._replace(spread=spread, span=span)
+    return terms
+
+
+def pick_by_mask(x: Array, column: Array, axis: int) -> Array:
+    """`x` at `column`. Its transpose is a select, which fuses and shards; a gather's is not."""
+    return jnp.where(columns(x, axis) == column, x, 0).sum(axis, keepdims=True)
+
+
+def pick_by_gather(x: Array, column: Array, axis: int) -> Array:
+    """`x` at `column`, without reading the rest of it."""
+    return jnp.take_along_axis(x, jnp.clip(column, 0, x.shape[axis] - 1), axis, mode="clip")
+
+
+def with_pivot(sums: Sums, block: Block, frame: Frame, pick: Pick) -> Sums:
+    """Completes the class sums with the pivot's fields, and zeroes dead rows."""
+    pivot, axis = frame.pivot, block.form.axis
+    if pivot is not None:
+        real = block.values.shape[axis] if block.real is None else block.real.sum(dtype=jnp.int32)
+        held = (pivot >= 0) & (pivot < real)
+        mass = held.astype(block.dtype)
+        for factor in (block.soft, block.class_weights):
+            if factor is not None:
+                mass *= keep(held, pick(factor, pivot, axis).astype(block.dtype))
+        value = keep(held, pick(block.values, pivot, axis).astype(block.dtype))
+        gap = keep(held, score(value, block.form) - frame.shift)
+        sums = sums._replace(gap=gap, pivot_mass=mass, held=held.astype(block.dtype))
+    return jax.tree.map(lambda x: keep(block.live, x), sums)
+
+
+def class_sums(block: Block, frame: Frame) -> Sums:
+    """The sums of a cleaned block, without the pivot's fields."""
+    terms = class_terms(block, block.columns(), frame.pivot, frame.shift)
+    return jax.tree.map(lambda x: x.sum(block.form.axis, keepdims=True), terms)
+
+
+def block_sums(block: Block, frame: Frame) -> Sums:
+    """The definition of the statistics. Every derivative is taken from this function."""
+    block = cleaned(block)
+    return with_pivot(class_sums(block, frame), block, frame, pick_by_mask)
+
+
+def find_peak(x: Array, block: Block) -> Peak:
+    x, axis = keep(block.real, x, -jnp.inf), block.form.axis
+    column = jnp.argmax(x, axis, keepdims=True).astype(jnp.int32)
+    return Peak(x.max(axis, keepdims=True).astype(block.dtype), column)
+
+
+def find_frame(block: Block, peak_of: Callable[[Array, Block], Peak] = find_peak) -> Frame:
+    """Finds the frame in a pass of its own."""
+    form, peak = block.form, peak_of(block.values, block)
+    if form.kind == "logits":
+        shift = keep(block.live, shift_for(peak.value, form))
+        pivot = block.label if block.soft is None else peak.column
+    else:
+        shift, pivot = jnp.zeros_like(peak.value), block.label
+    soft_peak = peak_of(block.soft, block) if form.peaks and block.soft is not None else None
+    return Frame(shift, pivot, peak if form.peaks else None, soft_peak)
+
+
+def rebase(sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None) -> Sums:
+    """The same sums about a larger shift, at which those of several blocks can be added."""
+    step = old_shift - new_shift
+
+    def moved(total: Array | None, weight: Array | None) -> Array | None:
+        return None if total is None or weight is None else total + times(weight, step)
+
+    return sums._replace(
+        rest=None if sums.rest is None else sums.rest * relative_probability(step, scale),
+        dot=moved(sums.dot, sums.mass),
+        spread=moved(sums.spread, sums.span),
+        gap=moved(sums.gap, sums.held),
+    )

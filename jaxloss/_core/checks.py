@@ -1,0 +1,167 @@
+"""Turns what a caller passed into arrays and options, or says what is wrong with it."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ArrayInput: TypeAlias = Any
+"""A JAX or NumPy array, a (nested) list, or an object with `__jax_array__` such as `nnx.Param`."""
+
+Scalar: TypeAlias = Any
+"""A number or a 0-d array, which may be traced."""
+
+_FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+@contextlib.contextmanager
+def errors_of(function: str) -> Iterator[None]:
+    """Puts the public function's name in front of the argument errors raised inside."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if type(error) in (TypeError, ValueError):
+            error.args = (f"{function}: {error}",)
+        raise
+
+
+def as_array(name: str, value: ArrayInput) -> Any:
+    """A JAX array, or a NumPy array for host data, whose 64-bit integers JAX would wrap."""
+    if isinstance(value, jax.Array):
+        return value
+    if hasattr(value, "__jax_array__"):
+        return value.__jax_array__()
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array; pass its data, and the rows to keep as mask=")
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}")
+    return array
+
+
+def is_float(array: Any) -> bool:
+    return array.dtype.name in _FLOAT_TYPES
+
+
+def is_integer(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.integer)
+
+
+def float_array(name: str, value: ArrayInput) -> Any:
+    """An array of at least one dimension and of a supported floating type."""
+    array = as_array(name, value)
+    if isinstance(value, list | tuple) and is_integer(array):
+        array = array.astype(float)
+    if not is_float(array):
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype}; "
+            "check the order of the arguments, or cast it"
+        )
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have at least one dimension, got a scalar")
+    return array
+
+
+def real_array(name: str, value: ArrayInput) -> Any:
+    """An array of real numbers of any type."""
+    array = as_array(name, value)
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must be real, got {array.dtype}")
+    return array.astype(float) if isinstance(array, np.ndarray) and is_integer(array) else array
+
+
+def index_array(name: str, value: ArrayInput) -> Any:
+    """An array of integers of any width."""
+    array = as_array(name, value)
+    if isinstance(value, list | tuple) and array.size == 0:
+        array = array.astype(np.int32)
+    if not is_integer(array):
+        raise TypeError(f"{name} must be integers, got {array.dtype}; cast with .astype(int)")
+    return array
+
+
+def mask_array(value: ArrayInput) -> Any:
+    """A mask of booleans, or of integers where any nonzero value is true."""
+    array = as_array("mask", value)
+    if array.dtype != bool and not is_integer(array) and array.size != 0:
+        raise TypeError(
+            f"mask must be boolean or integer, got {array.dtype}; "
+            "pass a comparison such as mask > 0, true for what is kept"
+        )
+    return array.astype(bool) if isinstance(array, np.ndarray) else array
+
+
+def saturate(indices: Any, high: int) -> Any:
+    """Integers of any width as int32, with negative ones at -1 and large ones at `high`."""
+    xp = np if isinstance(indices, np.ndarray) else jnp
+    capped = xp.minimum(indices, indices.dtype.type(min(high, jnp.iinfo(indices.dtype).max)))
+    return xp.where(indices < 0, np.int32(-1), capped.astype(np.int32))
+
+
+def concrete(array: Any) -> np.ndarray | None:
+    """The values on the host, or None if they are traced or partly on another host."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return None
+    return np.asarray(jax.device_get(array))
+
+
+def first_position(found: np.ndarray) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(found.argmax(), found.shape))
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(have in (1, want) for have, want in pairs)
+
+
+def static_int(name: str, value: Any) -> int:
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(
+        f"{name} must be a Python integer, got {value!r}; under jit, make it a static argument"
+    )
+
+
+def one_of(name: str, value: Any, choices: Sequence[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+# The tests use comparisons only, so that they serve for concrete and for traced values.
+SCALAR_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "label_smoothing": ("in [0, 1]", lambda x: (x >= 0) & (x <= 1)),
+    "z_loss": ("finite and not negative", lambda x: (x >= 0) & (x < np.inf)),
+    "temperature": ("finite and positive", lambda x: (x > 0) & (x < np.inf)),
+    "softcap": ("finite and positive", lambda x: (x > 0) & (x < np.inf)),
+    "normalizer": ("finite", lambda x: abs(x) < np.inf),
+}
+
+
+def scalar(name: str, value: Scalar | None, *, off: float | None = None) -> Any:
+    """A scalar option, range-checked if concrete. None if it is absent or known to equal `off`."""
+    if value is None:
+        return None
+    array = as_array(name, value)
+    if not (is_float(array) or is_integer(array)):
+        raise TypeError(f"{name} must be a real number, got {array.dtype}")
+    if array.ndim != 0:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}")
+    known = concrete(array)
+    if known is None:
+        return array
+    wanted, allowed = SCALAR_RANGES[name]
+    if not allowed(float(known)):
+        raise ValueError(f"{name} must be {wanted}, got {known}")
+    return None if float(known) == off else float(known)

@@ -1,0 +1,57 @@
+"""The loss of each row from its statistics: smoothing and z-loss, by ordinary autodiff."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._core.block import Sums
+from jaxloss._core.numerics import times
+
+
+class Objective(NamedTuple):
+    loss: Array
+    nll: Array  # The loss without smoothing and z-loss.
+    mass: Array  # sum of w * label
+    log_total: Array  # logsumexp(z), less the scaled shift
+
+
+def objective(
+    sums: Sums,
+    shift: Array,
+    scale: Array | None,
+    classes: int,
+    smoothing: Array | None,
+    z_loss: Array | None,
+) -> Objective:
+    def scaled(distance: Array) -> Array:
+        return distance if scale is None else times(scale, distance)
+
+    log_total = nll = mass = jnp.zeros_like(shift)
+    if sums.gap is not None and sums.pivot_mass is not None:
+        pivot_loss = -scaled(sums.gap)
+        if sums.rest is not None:
+            log_total, pivot_loss = _normalise(-pivot_loss, sums.rest)
+        nll, mass = times(sums.pivot_mass, pivot_loss), sums.pivot_mass
+    if sums.dot is not None and sums.mass is not None:
+        nll, mass = nll + (sums.mass * log_total - scaled(sums.dot)), mass + sums.mass
+
+    loss = nll
+    if smoothing is not None and sums.spread is not None and sums.span is not None:
+        uniform = (sums.span * log_total - scaled(sums.spread)) / classes
+        loss = times(1 - smoothing, nll) + times(smoothing, uniform)
+    if z_loss is not None:
+        loss += times(z_loss, (scaled(shift) + log_total) ** 2)
+    return Objective(loss, nll, mass, log_total)
+
+
+def _normalise(gap: Array, rest: Array) -> tuple[Array, Array]:
+    """`log(exp(gap) + rest)`, and the same less `gap`: the pivot's negative log-probability.
+
+    A pivot near the top is factored out of the logarithm. Subtracting it afterwards would
+    cancel every digit of a loss below 1e-7, and of its gradient.
+    """
+    near = gap > -1
+    anchor, below = jnp.where(near, gap, 0), jnp.where(near, 0, gap)
+    log_excess = jnp.log1p(rest * jnp.exp(-anchor) + jnp.expm1(below))
+    return log_excess + anchor, log_excess - below

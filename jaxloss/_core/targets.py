@@ -1,0 +1,120 @@
+"""Labels, masks and row weights: which rows count, and which are invalid."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+
+from jaxloss._core import checks
+from jaxloss._core.block import keep
+
+
+class Targets(NamedTuple):
+    """All of the input's rank. All but `soft` have the class axis at size 1."""
+
+    label: Array | None  # An int32 class, 0 in ignored and invalid rows.
+    soft: Array | None
+    kept: Array
+    invalid: Array
+    weights: Array | None
+
+
+def check_label_shape(labels: Any, name: str, shape: tuple[int, ...], axis: int) -> None:
+    """Raises unless `labels` are class indices or soft labels for the input called `name`."""
+
+    def index_shapes(axis: int) -> tuple[tuple[int, ...], ...]:
+        return shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :])
+
+    integer = checks.is_integer(labels)
+    if not integer and not checks.is_float(labels):
+        raise TypeError(
+            f"labels must be integer class indices or floating soft labels, got {labels.dtype}; "
+            "cast indices to int32 and one-hot labels to float32"
+        )
+    if labels.shape in (index_shapes(axis) if integer else [shape]):
+        return
+    problem = f"{labels.dtype} labels {labels.shape} do not fit {name} {shape} on axis={axis}"
+    if not integer and labels.shape in index_shapes(axis):
+        raise TypeError(f"{problem}; if they are class indices, cast them to an integer type")
+    if integer and labels.shape == shape:
+        raise ValueError(f"{problem}; if they are one-hot, cast them to a floating type")
+    for other in range(len(shape)):
+        if integer and labels.shape in index_shapes(other):
+            raise ValueError(
+                f"{problem}; labels {labels.shape} match {name} {shape} on axis={other}"
+            )
+    raise ValueError(
+        f"{problem}; class indices need shape {index_shapes(axis)[0]} and soft labels {shape}, "
+        "and labels never broadcast"
+    )
+
+
+def _ignored(labels: Any, ignore_index: int | None) -> Any:
+    """Compares in the labels' own type, where JAX would wrap -100 to the uint8 156."""
+    info = jnp.iinfo(labels.dtype)
+    if ignore_index is None or not info.min <= ignore_index <= info.max:
+        return labels != labels
+    return labels == labels.dtype.type(ignore_index)
+
+
+def _out_of_range(label: Any, classes: int) -> Any:
+    return (label < 0) | (label >= classes)
+
+
+def check_label_range(
+    labels: Any, mask: Any, batch: tuple[int, ...], ignore_index: int | None, classes: int
+) -> None:
+    """Raises if a label that is not ignored is known to be out of range."""
+    values, kept = checks.concrete(labels), True if mask is None else checks.concrete(mask)
+    if values is None or kept is None:
+        return
+    values = values.reshape(batch)
+    bad = _out_of_range(values, classes) & ~_ignored(values, ignore_index) & (kept != 0)
+    if bad.any():
+        position = checks.first_position(bad)
+        raise ValueError(
+            f"labels must lie in [0, {classes}), got {values[position]} at {position} "
+            f"({bad.sum()} of {bad.size} are out of range); "
+            f"to skip such rows, pass mask= or set ignore_index (now {ignore_index})"
+        )
+
+
+def narrow(labels: Any, ignore_index: int | None, classes: int) -> tuple[Any, int | None]:
+    """Host labels as int32, with their new `ignore_index`. JAX would wrap wider ones."""
+    if not isinstance(labels, np.ndarray):
+        return labels, ignore_index
+    return np.where(_ignored(labels, ignore_index), -2, checks.saturate(labels, classes)), -2
+
+
+def make_targets(
+    labels: Array,
+    mask: Array | None,
+    weights: Array | None,
+    *,
+    batch: tuple[int, ...],
+    axis: int,
+    classes: int,
+    ignore_index: int | None,
+) -> Targets:
+    def per_row(x: Array) -> Array:
+        x = x.squeeze(axis) if x.ndim > len(batch) else x
+        return jnp.expand_dims(jnp.broadcast_to(x, batch), axis)
+
+    kept = per_row(jnp.asarray(True) if mask is None else mask.astype(bool))
+    if checks.is_integer(labels):
+        labels = per_row(labels)
+        kept &= ~_ignored(labels, ignore_index)
+        label = checks.saturate(labels, classes)
+        invalid = kept & _out_of_range(label, classes)
+        checkify.debug_check(
+            ~invalid.any(),
+            f"jaxloss: {{}} labels lie outside [0, {classes}) and are not ignored",
+            invalid.sum(),
+        )
+        targets = Targets(keep(kept & ~invalid, label), None, kept, invalid, None)
+    else:
+        soft = labels if mask is None else keep(kept, labels)
+        targets = Targets(None, soft, kept, jnp.zeros_like(kept), None)
+    return targets._replace(weights=None if weights is None else keep(kept, per_row(weights)))

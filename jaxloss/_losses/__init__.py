@@ -1,0 +1,1 @@
+"""The public functions, and the argument handling that they share."""

@@ -1,0 +1,175 @@
+"""Checks the arguments of a dense loss, and splits them into arrays and a static plan."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxloss._core import checks, targets
+from jaxloss._core.block import Kind
+from jaxloss._core.checks import ArrayInput, Scalar
+from jaxloss._core.mesh import Axes, AxisName, axis_names, bound_size, check_disjoint
+from jaxloss._core.reduction import REDUCTIONS
+from jaxloss._core.statistics import IMPLEMENTATIONS
+
+
+class Scalars(NamedTuple):
+    """The options that may be traced; None where they are off."""
+
+    label_smoothing: Any
+    temperature: Any
+    z_loss: Any
+    normalizer: Any
+
+
+class Inputs(NamedTuple):
+    values: Any
+    labels: Any
+    mask: Any
+    weights: Any
+    class_weights: Any
+    scalars: Scalars
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    kind: Kind
+    axis: int
+    classes: int  # Real classes, over all shards.
+    ignore_index: int | None
+    softcap: float | None
+    reduction: str
+    return_softmax: bool
+    return_metrics: bool
+    vocab_axes: Axes
+    batch_axes: Axes
+    implementation: str | None
+
+
+def prepare(
+    kind: Kind,
+    values: ArrayInput,
+    labels: ArrayInput,
+    *,
+    axis: int,
+    ignore_index: int | None,
+    mask: ArrayInput | None,
+    weights: ArrayInput | None,
+    class_weights: ArrayInput | None,
+    label_smoothing: Scalar,
+    reduction: str,
+    normalizer: Scalar | None,
+    return_metrics: bool,
+    return_softmax: bool = False,
+    softcap: float | None = None,
+    temperature: Scalar | None = None,
+    z_loss: Scalar = 0.0,
+    num_classes: int | None = None,
+    vocab_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
+    implementation: str | None = None,
+) -> tuple[Inputs, Plan]:
+    checks.one_of("reduction", reduction, REDUCTIONS)
+    checks.one_of("implementation", implementation, IMPLEMENTATIONS)
+    if normalizer is not None and reduction != "mean":
+        raise ValueError(f'normalizer needs reduction="mean", got reduction={reduction!r}')
+    softcap = checks.scalar("softcap", softcap)
+    if not isinstance(softcap, float | None):
+        raise TypeError("softcap cannot be traced; under jit, make it a static argument")
+    scalars = Scalars(
+        checks.scalar("label_smoothing", label_smoothing, off=0),
+        checks.scalar("temperature", temperature, off=1),
+        checks.scalar("z_loss", z_loss, off=0),
+        checks.scalar("normalizer", normalizer),
+    )
+    vocab_axes = axis_names("vocab_axis_name", vocab_axis_name)
+    batch_axes = axis_names("batch_axis_name", batch_axis_name)
+    check_disjoint(vocab_axes, batch_axes)
+    bound_size("batch_axis_name", batch_axes)
+
+    values = checks.float_array(kind, values)
+    axis = checks.static_int("axis", axis)
+    if not -values.ndim <= axis < values.ndim:
+        raise ValueError(f"axis={axis} is out of range for {kind} {values.shape}")
+    axis %= values.ndim
+    batch = values.shape[:axis] + values.shape[axis + 1 :]
+    width = values.shape[axis]
+    total = width * bound_size("vocab_axis_name", vocab_axes)
+    classes = _count_classes(num_classes, total)
+
+    if mask is not None:
+        mask = _check_rows("mask", checks.mask_array(mask), batch, axis)
+    if weights is not None:
+        weights = _check_rows("weights", checks.real_array("weights", weights), batch, axis)
+    if class_weights is not None:
+        class_weights = checks.real_array("class_weights", class_weights)
+        _check_class_weights(class_weights.shape, classes, total, width)
+
+    if ignore_index is not None:
+        ignore_index = checks.static_int("ignore_index", ignore_index)
+    empty_list = isinstance(labels, list | tuple) and not labels and batch == (0,)
+    labels = np.zeros(0, np.int32) if empty_list else checks.as_array("labels", labels)
+    targets.check_label_shape(labels, kind, values.shape, axis)
+    if checks.is_integer(labels):
+        if classes == 0:
+            raise ValueError(f"{kind} {values.shape} have no classes on axis={axis} to index")
+        targets.check_label_range(labels, mask, batch, ignore_index, classes)
+        labels, ignore_index = targets.narrow(labels, ignore_index, classes)
+    elif ignore_index is not None and 0 <= ignore_index < classes:
+        raise ValueError(
+            f"ignore_index={ignore_index} cannot apply to soft labels; "
+            "pass the rows to keep as mask="
+        )
+
+    plan = Plan(
+        kind,
+        axis,
+        classes,
+        ignore_index,
+        softcap,
+        reduction,
+        bool(return_softmax),
+        bool(return_metrics),
+        vocab_axes,
+        batch_axes,
+        implementation,
+    )
+    return Inputs(values, labels, mask, weights, class_weights, scalars), plan
+
+
+def _count_classes(num_classes: int | None, total: int) -> int:
+    if num_classes is None:
+        return total
+    classes = checks.static_int("num_classes", num_classes)
+    if not 1 <= classes <= total:
+        raise ValueError(
+            f"num_classes must lie between 1 and the {total} columns of the class axis, "
+            f"got {classes}"
+        )
+    return classes
+
+
+def _check_rows(name: str, array: Any, batch: tuple[int, ...], axis: int) -> Any:
+    """A per-row array without the class axis, which it may have at size 1 as labels may."""
+    if array.ndim == len(batch) + 1 and array.shape[axis] == 1:
+        array = array.squeeze(axis)
+    if not checks.broadcasts_to(array.shape, batch):
+        hint = "; for a weight on each class, use class_weights=" if name == "weights" else ""
+        raise ValueError(
+            f"{name} {array.shape} must broadcast to the batch shape {batch}, "
+            f"which is the input's shape without the class axis{hint}"
+        )
+    return array
+
+
+def _check_class_weights(shape: tuple[int, ...], classes: int, total: int, width: int) -> None:
+    if shape not in ((classes,), (total,), (width,)):
+        raise ValueError(
+            f"class_weights must have shape ({classes},), one for each class, got {shape}; "
+            "for a weight on each row, use weights="
+        )
+    if shape == (classes,) == (width,) != (total,):
+        raise ValueError(
+            f"class_weights {shape} could be those of one shard or of all {classes} real "
+            f"classes; pad them to ({total},) and pass them whole"
+        )

@@ -1,0 +1,273 @@
+"""Softmax and cross entropy on ragged data, normalised along axis 0."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import checkify
+
+from jaxloss._core import checks, segment_softmax as core, segments
+from jaxloss._core.checks import ArrayInput, errors_of
+from jaxloss._core.mesh import vary_alike
+from jaxloss._core.numerics import compute_type, poison, times
+from jaxloss._core.reduction import REDUCTIONS, Rows, reduce_rows
+from jaxloss._core.segments import Segments, leading
+
+_MOST = 2**30  # Entries or segments; positions and slots are counted in int32.
+
+
+def sequence_softmax(
+    x: ArrayInput, offsets: ArrayInput | None = None, *, lengths: ArrayInput | None = None
+) -> Array:
+    """The softmax within each of several sequences that lie end to end along axis 0.
+
+    Args:
+        x: `[T]`, `[T, 1]` or `[T, heads, ...]`. Trailing positions are normalised separately.
+        offsets: `B + 1` ascending integers; sequence `i` is `x[offsets[i]:offsets[i + 1]]`.
+        lengths: `B` integers, in place of `offsets`. Either may be traced.
+
+    Returns:
+        Probabilities with the shape and type of `x`. Positions outside all sequences, and
+        sequences that are all -inf, get probability 0 and gradient 0.
+
+    Raises:
+        ValueError: If concrete offsets decrease or leave `[0, T]`. Traced ones make the whole
+            result and its gradient NaN.
+
+    Example:
+        >>> import jaxloss
+        >>> print(jaxloss.sequence_softmax([3.0, 3.0, 7.0, 9.0], lengths=[2, 0, 1]))
+        [0.5 0.5 1.  0. ]
+    """
+    with errors_of("sequence_softmax"):
+        x = _entries("x", x)
+        if (offsets is None) == (lengths is None):
+            raise ValueError("pass exactly one of offsets and lengths")
+        name = "lengths" if offsets is None else "offsets"
+        table = checks.index_array(name, lengths if offsets is None else offsets)
+        if table.ndim != 1 or (name == "offsets" and table.shape[0] == 0):
+            wanted = "B + 1" if name == "offsets" else "B"
+            raise ValueError(f"{name} must have shape [{wanted}], got {table.shape}")
+        if (known := checks.concrete(table)) is not None:
+            _check_spans(name, known, x.shape[0])
+    return _sequence_softmax(x, table, are_lengths=offsets is None)
+
+
+def segment_softmax(
+    x: ArrayInput,
+    segment_ids: ArrayInput,
+    num_segments: int,
+    *,
+    mask: ArrayInput | None = None,
+    indices_are_sorted: bool = False,
+) -> Array:
+    """The softmax over the entries along axis 0 that share a segment id.
+
+    Args:
+        x: `[T]`, `[T, 1]` or `[T, heads, ...]`. Trailing positions are normalised separately.
+        segment_ids: `[T]` integers in any order. Ids outside `[0, num_segments)` are padding.
+        num_segments: A static count. Segments may be empty.
+        mask: False for entries to leave out: `[T]`, or more leading dimensions of `x`.
+        indices_are_sorted: Promises ascending ids, which saves some work. A broken promise
+            costs speed and rounding accuracy on long segments, and nothing else.
+
+    Returns:
+        Probabilities with the shape and type of `x`. Padding, masked entries and segments
+        that are all -inf get probability 0 and gradient 0, whatever they hold.
+
+    Example:
+        >>> import jaxloss
+        >>> print(jaxloss.segment_softmax([1.0, 200.0, 1.0, 5.0], [0, 2, 0, -1], 3))
+        [0.5 1.  0.5 0. ]
+    """
+    with errors_of("segment_softmax"):
+        x, ids, count, mask = _prepare("x", x, segment_ids, num_segments, mask)
+    return _normalise(x, ids, mask, count, bool(indices_are_sorted), log=False)
+
+
+def segment_log_softmax(
+    x: ArrayInput,
+    segment_ids: ArrayInput,
+    num_segments: int,
+    *,
+    mask: ArrayInput | None = None,
+    indices_are_sorted: bool = False,
+) -> Array:
+    """The logarithm of `segment_softmax`, accurate near 0 and far below it.
+
+    What has probability 0 there gets -inf here, and gradient 0.
+
+    Example:
+        >>> import jaxloss
+        >>> print(jaxloss.segment_log_softmax([0.0, 200.0, 5.0], [0, 0, -1], 1))
+        [-200.    0.  -inf]
+    """
+    with errors_of("segment_log_softmax"):
+        x, ids, count, mask = _prepare("x", x, segment_ids, num_segments, mask)
+    return _normalise(x, ids, mask, count, bool(indices_are_sorted), log=True)
+
+
+def segment_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    segment_ids: ArrayInput,
+    num_segments: int,
+    *,
+    mask: ArrayInput | None = None,
+    reduction: str = "mean",
+) -> Array:
+    """One loss for each segment: `-sum(labels * segment_log_softmax(logits))` over its entries.
+
+    Args:
+        logits: `[T]` or `[T, heads, ...]`.
+        labels: A non-negative weight for each entry, shaped like `logits`; not class indices.
+        segment_ids: As for `segment_softmax`.
+        num_segments: As for `segment_softmax`.
+        mask: As for `segment_softmax`. The labels of masked entries and of padding are dropped.
+        reduction: `"none"` gives `[num_segments, heads, ...]`. `"mean"` divides the `"sum"` by
+            the number of those losses that have any label mass.
+
+    Returns:
+        The loss in float32, or in float64 for float64 logits.
+
+    Raises:
+        ValueError: For a concrete negative label. A traced one makes its segment's loss and
+            gradient NaN.
+
+    Example:
+        >>> import jaxloss
+        >>> loss = jaxloss.segment_cross_entropy([0.0, 0.0, 4.0], [1, 0, 0], [0, 0, 1], 2)
+        >>> print(f"{loss:.4f}")
+        0.6931
+    """
+    with errors_of("segment_cross_entropy"):
+        checks.one_of("reduction", reduction, REDUCTIONS)
+        logits, ids, count, mask = _prepare("logits", logits, segment_ids, num_segments, mask)
+        labels = checks.real_array("labels", labels)
+        if labels.shape != logits.shape:
+            raise ValueError(
+                f"labels {labels.shape} must have the shape of logits {logits.shape}: "
+                "a weight for each entry, such as 1 at the right one and 0 elsewhere"
+            )
+        _check_label_signs(labels, ids, mask, count)
+    return _cross_entropy(logits, labels, ids, mask, count, reduction)
+
+
+def _entries(name: str, value: ArrayInput) -> Any:
+    x = checks.float_array(name, value)
+    if isinstance(x.shape[0], int) and x.shape[0] > _MOST:
+        raise ValueError(f"{name} may have 2**30 entries along axis 0, got {x.shape[0]}; split it")
+    return x
+
+
+def _prepare(
+    name: str, x: ArrayInput, segment_ids: ArrayInput, num_segments: int, mask: ArrayInput | None
+) -> tuple[Any, Any, int, Any]:
+    x = _entries(name, x)
+    count = checks.static_int("num_segments", num_segments)
+    if not 0 <= count <= _MOST:
+        raise ValueError(f"num_segments must lie in [0, 2**30], got {count}")
+    ids = checks.index_array("segment_ids", segment_ids)
+    if ids.shape != x.shape[:1]:
+        raise ValueError(
+            f"segment_ids {ids.shape} must have shape {x.shape[:1]}, "
+            f"one id for each entry along axis 0 of {name} {x.shape}"
+        )
+    if isinstance(ids, np.ndarray):
+        ids = checks.saturate(ids, count)
+    if mask is not None:
+        mask = checks.mask_array(mask)
+        if not checks.broadcasts_to(mask.shape, x.shape[: mask.ndim]):
+            raise ValueError(
+                f"mask {mask.shape} must match the leading dimensions of {name} {x.shape}"
+            )
+    return x, ids, count, mask
+
+
+def _offsets(table: Any, size: int, are_lengths: bool) -> tuple[Any, Any]:
+    """The int32 offsets, and which of them are out of order or out of range."""
+    xp = np if isinstance(table, np.ndarray) else jnp
+    offsets = checks.saturate(table, size + 1)
+    if are_lengths:
+        offsets = xp.pad(xp.cumsum(offsets, dtype=np.int32), (1, 0))
+    return offsets, (offsets < xp.pad(offsets[:-1], (1, 0))) | (offsets > size)
+
+
+def _check_spans(name: str, table: np.ndarray, size: int) -> None:
+    _, bad = _offsets(table, size, name == "lengths")
+    if not bad.any():
+        return
+    (at,) = checks.first_position(bad)
+    if name == "lengths":
+        raise ValueError(
+            f"lengths must not be negative or add up to more than the {size} entries of x; "
+            f"they fail at lengths[{at - 1}] = {table[at - 1]}"
+        )
+    raise ValueError(
+        f"offsets must ascend within [0, {size}], the entries of x; they fail at "
+        f"offsets[{at}] = {table[at]}. If these are lengths, pass lengths="
+    )
+
+
+def _check_label_signs(labels: Any, ids: Any, mask: Any, count: int) -> None:
+    known = [checks.concrete(x) for x in (labels, ids, np.True_ if mask is None else mask)]
+    if known[0] is None or known[1] is None or known[2] is None:
+        return
+    values, inside = known[0], (known[1] >= 0) & (known[1] < count)
+    bad = (values < 0) & leading(inside, values.ndim) & leading(known[2] != 0, values.ndim)
+    if bad.any():
+        position = checks.first_position(bad)
+        raise ValueError(
+            f"labels must not be negative, got {values[position]} at {position}; "
+            "to leave entries out, pass mask="
+        )
+
+
+def _present(x: Array, groups: Segments, mask: Array | None) -> Array:
+    present = leading(groups.inside(), x.ndim)
+    return present if mask is None else present & leading(mask.astype(bool), x.ndim)
+
+
+def _apply(x: Array, groups: Segments, present: Array, log: bool) -> Array:
+    x = jnp.where(present, x.astype(compute_type(x.dtype)), -jnp.inf)
+    x, groups = vary_alike((x, groups))
+    if log:
+        # The select keeps the cotangents of absent entries out of their segment's sum.
+        return jnp.where(present, core.log_softmax(x, groups), -jnp.inf)
+    return core.softmax(x, groups)
+
+
+@functools.partial(jax.jit, static_argnames="are_lengths")
+def _sequence_softmax(x: Array, table: Array, are_lengths: bool) -> Array:
+    offsets, bad = _offsets(table, x.shape[0], are_lengths)
+    bad = bad.any()
+    checkify.debug_check(~bad, f"jaxloss: offsets must ascend within [0, {x.shape[0]}]")
+    groups = segments.from_offsets(offsets, x.shape[0])
+    # The first NaN is for the gradient and the second for the value: selects lie between them.
+    p = _apply(poison(x, bad), groups, _present(x, groups, None), log=False)
+    return poison(p, bad).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("count", "are_sorted", "log"))
+def _normalise(
+    x: Array, ids: Array, mask: Array | None, count: int, are_sorted: bool, log: bool
+) -> Array:
+    groups = segments.from_ids(checks.saturate(ids, count), count, are_sorted=are_sorted)
+    return _apply(x, groups, _present(x, groups, mask), log).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("count", "reduction"))
+def _cross_entropy(
+    logits: Array, labels: Array, ids: Array, mask: Array | None, count: int, reduction: str
+) -> Array:
+    groups = segments.from_ids(checks.saturate(ids, count), count, are_sorted=False)
+    present = _present(logits, groups, mask)
+    log_p = _apply(logits, groups, present, log=True)
+    labels = jnp.where(present, labels.astype(log_p.dtype), 0)
+    checkify.debug_check(~(labels < 0).any(), "jaxloss: segment labels must not be negative")
+    loss = groups.sum(poison(times(labels, -log_p), labels < 0))
+    counted = groups.max(jax.lax.stop_gradient(labels)) > 0
+    return reduce_rows(Rows(loss, counted.astype(loss.dtype)), reduction)[0]

@@ -110,6 +110,10 @@ def _make_block(inputs: Canonical, plan: Plan, offset: Array) -> tuple[Block, Ar
         scale = jnp.asarray(plan.softcap or 1, dtype)
         scale = scale if scalars.temperature is None else scale / scalars.temperature
 
+    if plan.kind != "logits" and targets.label is not None:
+        # With no normaliser, the NaN of an invalid row's loss would reach one entry at most.
+        values = poison(values, targets.invalid)
+
     live, broken = targets.kept, None
     if plan.return_softmax:
         # Two gradients reach the logits, and must be added before they are rounded.

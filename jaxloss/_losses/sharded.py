@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxloss._core.checks import ArrayInput, Scalar, errors_of
 from jaxloss._core.mesh import Axes, AxisName, axis_names, check_disjoint
 from jaxloss._core.targets import Targets
-from jaxloss._losses.dense import Canonical, Result, canonicalise, evaluate
+from jaxloss._losses.dense import Canonical, Result, canonicalise, dense_loss, evaluate
 from jaxloss._losses.request import Inputs, Plan, prepare
 
 Layout = tuple[Axes, ...]
@@ -77,6 +77,8 @@ def sharded_cross_entropy(
     with errors_of("sharded_cross_entropy"):
         inputs, plan = prepare("logits", arguments.pop("logits"), **arguments)
         layout = _choose_layout(inputs, plan.axis, mesh, vocab_axis_name, batch_axis_name)
+    if inputs.values.size == 0:
+        return dense_loss(inputs, plan)  # XLA rejects a shard_map whose operands are all empty.
     batch_axes = sum(layout[: plan.axis] + layout[plan.axis + 1 :], ())
     plan = dataclasses.replace(plan, vocab_axes=layout[plan.axis], batch_axes=batch_axes)
     return _sharded_loss(inputs, plan, mesh, layout)
@@ -176,7 +178,9 @@ def _sharded_loss(inputs: Inputs, plan: Plan, mesh: Mesh | AbstractMesh, layout:
         functools.partial(evaluate, plan=plan),
         mesh=mesh,
         in_specs=(Canonical(*in_specs),),
-        out_specs=Result(_spec(before + after) if plan.reduction == "none" else scalar, whole, scalar),
+        out_specs=Result(
+            _spec(before + after) if plan.reduction == "none" else scalar, whole, scalar
+        ),
     )(operands)
 
     if plan.return_softmax and padded != width:

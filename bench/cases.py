@@ -1,0 +1,101 @@
+"""The shapes that are measured, and the targets on them: ratios of times within one run."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from bench import dense, ragged
+from bench.harness import FLOOR, Contest
+
+SIZES = ("gpu", "cpu", "tiny")
+
+_WIDE = {
+    "gpu": [
+        ((16384, 32768), "bfloat16"),
+        ((8192, 50257), "bfloat16"),
+        ((8192, 128256), "bfloat16"),
+        ((4096, 262144), "bfloat16"),
+        ((8192, 128256), "float32"),
+        ((262144, 1000), "bfloat16"),
+    ],
+    "cpu": [((1023, 38512), "float32"), ((32768, 1000), "float32")],
+    "tiny": [((16, 100), "float32")],
+}
+_FEW: dict[str, list[dense.Shape]] = {
+    "gpu": [(16, 19, 1024, 1024), (16, 150, 512, 512), (16777216, 19)],
+    "cpu": [(4, 19, 512, 512), (1048576, 19)],
+    "tiny": [(2, 3, 4, 4)],
+}
+_OTHER: dict[str, list[dense.Shape]] = {
+    "gpu": [(8192, 50257), (262144, 1000), (16, 19, 1024, 1024)],
+    "cpu": [(32768, 1000)],
+    "tiny": [(16, 10)],
+}
+_ENTRIES = {"gpu": 2**25, "cpu": 2**22, "tiny": 2**9}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """`subject` takes at most `limit` times the best of `against`, here or in case `within`."""
+
+    against: tuple[str, ...]
+    limit: float
+    subject: str = "jaxloss"
+    within: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    suite: str
+    name: str
+    build: Callable[[], Contest]
+    targets: tuple[Target, ...] = ()
+    most_temporary: float | None = None  # As a share of the input's size.
+
+
+def _label(shape: dense.Shape, dtype: str) -> str:
+    return f"{' x '.join(map(str, shape))} {dtype}"
+
+
+def cases(size: str) -> Iterator[Case]:
+    def on_gpu(*targets: Target) -> tuple[Target, ...]:
+        return targets if size == "gpu" else ()
+
+    for shape, dtype in _WIDE[size]:
+        targets = on_gpu(
+            Target((FLOOR,), 1.7),
+            Target(("optax", "torch.compile", "Liger"), 1),
+            Target(("jaxloss",), 1.25, subject=dense.ALL_OPTIONS),
+        )
+        targets += (Target(("optax", "torch", "Paddle"), 1),) if size == "cpu" else ()
+        build = partial(dense.contest, shape, dtype, full=True)
+        yield Case("wide", _label(shape, dtype), build, targets, 0.1 if size == "gpu" else None)
+
+    dtype = "bfloat16" if size == "gpu" else "float32"
+    no_slower = on_gpu(Target(("optax", "jax.numpy"), 1))
+    for shape in _FEW[size]:
+        yield Case("few", _label(shape, dtype), partial(dense.contest, shape, dtype), no_slower)
+
+    for name, form, soft in (
+        ("soft labels", "logits", True),
+        ("nll_loss", "log_probs", False),
+        ("probabilities", "probs", False),
+        ("probabilities, soft labels", "probs", True),
+    ):
+        for shape in _OTHER[size]:
+            build = partial(dense.contest, shape, dtype, form=form, soft=soft)
+            yield Case("other", f"{name}, {_label(shape, dtype)}", build, no_slower)
+
+    entries = _ENTRIES[size]
+    for mean in (8,) if size == "tiny" else (8, 512, 32768):
+        build = partial(ragged.sequences, entries, mean)
+        targets = on_gpu(Target(("PyG index", "PyG ptr"), 0.6))
+        yield Case("ragged", f"{entries} entries, mean length {mean}", build, targets)
+
+    edges = entries // 8
+    uniform = f"{edges} x 8 unsorted, uniform"
+    yield Case("ragged", uniform, partial(ragged.graph, edges, False))
+    no_cliff = on_gpu(Target(("jaxloss",), 1.25, within=uniform))
+    yield Case(
+        "ragged", f"{edges} x 8 unsorted, power law", partial(ragged.graph, edges, True), no_cliff
+    )

@@ -1,0 +1,100 @@
+"""Contests on segments. Each takes the softmax and pulls a random cotangent back through it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jaxloss
+from bench.harness import (
+    FLOOR,
+    Contest,
+    Runner,
+    installed,
+    jax_runner,
+    to_torch,
+    torch_device,
+    torch_runner,
+)
+
+# Past this length, the plain recipe can take a GPU seconds for each call.
+_LONGEST_PLAIN = 8
+
+
+def _reference(x: Array, cotangent: Array, ids: np.ndarray, count: int) -> tuple[Array, Array]:
+    """In float64 on the host. The scores are small, so they need no shift."""
+
+    def total(values: np.ndarray) -> np.ndarray:
+        columns = values.reshape(len(ids), -1).T
+        table = np.stack([np.bincount(ids, column, count) for column in columns], 1)
+        return table[ids].reshape(values.shape)
+
+    p = np.exp(np.asarray(x, np.float64))
+    p /= total(p)
+    weighted = p * np.asarray(cotangent)
+    return jnp.asarray(p, jnp.float32), jnp.asarray(weighted - p * total(weighted), jnp.float32)
+
+
+def _plain(x: Array, ids: Array, count: int) -> Array:
+    relative = jnp.exp(x - jax.ops.segment_max(jax.lax.stop_gradient(x), ids, count)[ids])
+    return relative / jax.ops.segment_sum(relative, ids, count)[ids]
+
+
+def _in_jax(softmax: Callable[..., Array], x: Array, cotangent: Array, table: Array) -> Runner:
+    def both(x: Array, cotangent: Array, table: Array) -> tuple[Array, Array]:
+        value, pull_back = jax.vjp(lambda x: softmax(x, table), x)
+        return value, pull_back(cotangent)[0]
+
+    return jax_runner(both, x, cotangent, table)
+
+
+def _geometric(x: Array, cotangent: Array, keyword: str, table: Array, count: int) -> Runner:
+    from torch_geometric.utils import softmax
+
+    function = partial(softmax, num_nodes=count, **{keyword: to_torch(table)})
+    return torch_runner(function, x, to_torch(cotangent))
+
+
+def _contest(
+    shape: tuple[int, ...], ids: np.ndarray, count: int, offsets: np.ndarray | None, plain: bool
+) -> Contest:
+    x, cotangent = jax.random.normal(jax.random.key(0), (2, *shape))
+    tables = {"index": jnp.asarray(ids)}
+    by_id = partial(jaxloss.segment_softmax, num_segments=count)
+    in_jax: Any = partial(_in_jax, x=x, cotangent=cotangent, table=tables["index"])
+    builders = {"jaxloss": partial(in_jax, by_id)}
+    if offsets is not None:
+        tables["ptr"] = jnp.asarray(offsets)
+        builders["jaxloss"] = partial(in_jax, jaxloss.sequence_softmax, table=tables["ptr"])
+        builders["jaxloss, sorted ids"] = partial(in_jax, partial(by_id, indices_are_sorted=True))
+    if plain:
+        builders["jax.ops"] = partial(in_jax, partial(_plain, count=count))
+    if torch_device() and installed("torch_geometric"):
+        for keyword, table in tables.items():
+            builders[f"PyG {keyword}"] = partial(_geometric, x, cotangent, keyword, table, count)
+
+    expected = _reference(x, cotangent, ids, count)
+    entrants: Any = {FLOOR: (partial(jax_runner, lambda a, b: (a + b, a * b), x, cotangent), None)}
+    entrants |= {name: (build, expected) for name, build in builders.items()}
+    return Contest(x.nbytes, 1e-4, entrants)
+
+
+def sequences(size: int, mean_length: int) -> Contest:
+    """Sequences cut at uniformly random points."""
+    count = max(size // mean_length, 1)
+    cuts = np.sort(np.random.default_rng(0).integers(size, size=count - 1))
+    offsets = np.concatenate([[0], cuts, [size]])
+    ids = np.repeat(np.arange(count), np.diff(offsets))
+    return _contest((size,), ids, count, offsets, plain=mean_length <= _LONGEST_PLAIN)
+
+
+def graph(edges: int, power_law: bool) -> Contest:
+    """Unsorted edges with 8 heads and mean degree 16. Under the power law, rank r has degree ~1/r."""
+    rng, nodes = np.random.default_rng(0), edges // 16
+    share = 1 / np.arange(1, nodes + 1) if power_law else np.ones(nodes)
+    ids = rng.choice(nodes, edges, p=rng.permutation(share) / share.sum())
+    return _contest((edges, 8), ids, nodes, None, plain=True)

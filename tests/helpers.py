@@ -1,0 +1,78 @@
+"""What several test modules share."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+from jaxloss._core import statistics
+from jaxloss._core.sweep import sweep
+
+INF, NAN = np.inf, np.nan
+
+
+def f32(x):
+    return np.asarray(x, np.float32)
+
+
+def close(got, want, rtol=1e-5, atol=1e-6):
+    got = np.asarray(got).astype(np.float64)
+    assert got.shape == np.shape(want)
+    np.testing.assert_allclose(got, want, rtol=rtol, atol=atol, equal_nan=False)
+
+
+def cpu_mesh(shape=(2, 4), kind=AxisType.Auto, names=("data", "model")):
+    devices = jax.devices("cpu")[: np.prod(shape)]
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=devices)
+
+
+def loss_and_gradient(function, x, *args, **options):
+    """The loss and the gradient of its sum, from one compiled program."""
+
+    def total(x):
+        loss = function(x, *args, **options)
+        return jnp.sum(loss), loss
+
+    (_, loss), gradient = jax.jit(jax.value_and_grad(total, has_aux=True))(x)
+    return np.asarray(loss), np.asarray(gradient)
+
+
+def problem(shape, axis=-1, soft=False, seed=0, classes=None):
+    """Random logits and labels. Soft labels do not sum to 1, and some entries are 0."""
+    rng = np.random.default_rng(seed)
+    x = f32(rng.normal(size=shape) * 2)
+    if soft:
+        return x, f32(rng.random(shape) * (rng.random(shape) < 0.7) * 3 / shape[axis])
+    return x, rng.integers(classes or shape[axis], size=np.delete(shape, axis).astype(int))
+
+
+def every_option(batch, width, classes=None):
+    rng = np.random.default_rng(1)
+    return {
+        "mask": rng.random(batch) < 0.8,
+        "weights": f32(rng.random(batch) * 2 - 0.2),
+        "class_weights": f32(rng.random(classes or width) + 0.2),
+        "label_smoothing": 0.1,
+        "softcap": 5.0,
+        "temperature": 0.7,
+        "z_loss": 0.01,
+        "num_classes": classes,
+    }
+
+
+@contextlib.contextmanager
+def gpu_formulation():
+    """Makes the CPU run the formulation that CUDA gets."""
+    two_passes = statistics._two_passes
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            statistics,
+            "_two_passes",
+            lambda block: sweep(block) if block.form.kind == "logits" else two_passes(block),
+        )
+        jax.clear_caches()
+        yield
+    jax.clear_caches()

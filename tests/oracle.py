@@ -1,0 +1,124 @@
+"""The losses in float64 NumPy, straight from their formulas. Shares no code with jaxloss.
+
+Every function also accepts complex input, so `derivative` needs no formula of its own.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+
+def wide(x):
+    x = np.asarray(x)
+    return x if np.iscomplexobj(x) else x.astype(np.float64)
+
+
+def derivative(f, x):
+    """The gradient of a scalar function by complex steps, exact to float64 rounding."""
+    x = wide(x)
+    out = np.zeros(x.shape)
+    for index in np.ndindex(x.shape):
+        stepped = x.astype(complex)
+        stepped[index] += 1e-30j
+        out[index] = np.imag(f(stepped)) / 1e-30
+    return out
+
+
+def log_softmax(z, axis):
+    z = z - z.real.max(axis, keepdims=True)
+    return z - np.log(np.exp(z).sum(axis, keepdims=True))
+
+
+def dense(
+    x,
+    labels,
+    *,
+    kind="logits",
+    axis=-1,
+    ignore_index=-100,
+    mask=True,
+    weights=1.0,
+    class_weights=None,
+    label_smoothing=0.0,
+    softcap=None,
+    temperature=1.0,
+    z_loss=0.0,
+    num_classes=None,
+    reduction="mean",
+    normalizer=None,
+):
+    """The loss, the metrics, the softmax and the gradient of the summed result in `x`."""
+    x, labels = np.moveaxis(wide(x), axis, -1), np.asarray(labels)
+    batch, width = x.shape[:-1], x.shape[-1]
+    classes = num_classes or width
+    kept = np.broadcast_to(mask, batch).astype(bool)
+    if np.issubdtype(labels.dtype, np.integer):
+        labels = labels.reshape(batch).astype(np.int64)
+        kept = kept & (labels != ignore_index)
+        y = (labels[..., None] == np.arange(classes)).astype(float)
+    else:
+        y = np.moveaxis(wide(labels), axis, -1)[..., :classes]
+    x = x[..., :classes]
+    w = np.ones(classes) if class_weights is None else wide(class_weights)[:classes]
+
+    lse, slope = np.zeros(batch), 1.0
+    if kind == "logits":
+        z = x if softcap is None else softcap * np.tanh(x / softcap)
+        slope = (1 if softcap is None else 1 - (z / softcap) ** 2) / temperature
+        z = z / temperature
+        log_p = log_softmax(z, -1)
+        lse = (z - log_p)[..., 0]
+    elif kind == "probs":
+        log_p, slope = np.log(x), 1 / x
+    else:
+        log_p = x
+
+    a = w * ((1 - label_smoothing) * y + label_smoothing / classes)
+    factor = np.where(kept, wide(weights), 0)
+    rows = factor * (-(a * log_p).sum(-1) + z_loss * lse**2)
+    share = factor * (1.0 if class_weights is None else (w * y).sum(-1))
+    denominator = share.sum() if normalizer is None else normalizer
+    denominator = denominator if reduction == "mean" and np.real(denominator) != 0 else 1
+
+    pull = a.sum(-1) + 2 * z_loss * lse if kind == "logits" else np.zeros(batch)
+    gradient = (factor / denominator)[..., None] * (pull[..., None] * np.exp(log_p) - a) * slope
+
+    def restore(array):
+        return np.moveaxis(np.pad(array, [(0, 0)] * len(batch) + [(0, width - classes)]), -1, axis)
+
+    return SimpleNamespace(
+        loss=rows if reduction == "none" else rows.sum() / denominator,
+        gradient=restore(gradient),
+        softmax=restore(np.exp(log_p)),
+        loss_sum=rows.sum(),
+        nll_sum=(factor * -(w * y * log_p).sum(-1)).sum(),
+        weight_sum=share.sum(),
+        correct=(share * (x.real.argmax(-1) == y.real.argmax(-1))).sum(),
+    )
+
+
+def segment_log_softmax(x, ids, count, mask=True):
+    x = wide(x)
+    out = np.full(x.shape, -np.inf, x.dtype)
+    for segment in range(count):
+        chosen = (np.asarray(ids) == segment) & mask
+        if chosen.any():
+            out[chosen] = log_softmax(x[chosen], 0)
+    return out
+
+
+def segment_softmax_vjp(x, ids, count, cotangent, mask=True):
+    p = np.exp(segment_log_softmax(x, ids, count, mask))
+    gradient = p * cotangent
+    for segment in range(count):
+        chosen = np.asarray(ids) == segment
+        gradient[chosen] -= p[chosen] * gradient[chosen].sum(0)
+    return p, gradient
+
+
+def segment_cross_entropy(x, labels, ids, count, mask=True, reduction="mean"):
+    log_p, labels = segment_log_softmax(x, ids, count, mask), wide(labels)
+    chosen = [(np.asarray(ids) == segment) & mask for segment in range(count)]
+    losses = np.stack([-(labels[c] * log_p[c]).sum(0) for c in chosen])
+    counted = sum((labels[c].real.sum(0) > 0).sum() for c in chosen)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / max(counted, 1)}[reduction]

@@ -1,0 +1,116 @@
+"""`nll_loss` and `cross_entropy_from_probs`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxloss
+from tests import oracle
+from tests.helpers import INF, NAN, close, every_option, f32, loss_and_gradient, problem
+
+FUNCTIONS = {"log_probs": jaxloss.nll_loss, "probs": jaxloss.cross_entropy_from_probs}
+kinds = pytest.mark.parametrize("kind", FUNCTIONS)
+
+
+def unnormalised(kind, shape, soft):
+    x, labels = problem(shape, 1, soft)
+    return (np.exp(x / 4 - 1) if kind == "probs" else x - 3), labels
+
+
+def target_options(shape):
+    options = every_option(shape[:1] + shape[2:], shape[1])
+    return {k: options[k] for k in ("mask", "weights", "class_weights", "label_smoothing")}
+
+
+@kinds
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "reduction"), [((10, 10), "mean"), ((5, 3, 5, 5), "sum"), ((5, 3, 5, 5, 5), "none")]
+)
+def test_against_the_oracle(kind, soft, shape, reduction):
+    x, labels = unnormalised(kind, shape, soft)
+    for options in ({}, target_options(shape) | ({} if soft else {"ignore_index": 1})):
+        options |= {"axis": 1, "reduction": reduction}
+        want = oracle.dense(x, labels, kind=kind, **options)
+        value, gradient = loss_and_gradient(FUNCTIONS[kind], x, labels, **options)
+        close(value, want.loss)
+        close(gradient, want.gradient)
+    _, metrics = FUNCTIONS[kind](x, labels, return_metrics=True, **options)
+    for field in ("loss_sum", "nll_sum", "weight_sum", "correct"):
+        close(getattr(metrics, field), getattr(want, field))
+
+
+@kinds
+@pytest.mark.parametrize("soft", [False, True])
+def test_other_gradients_and_second_derivatives(kind, soft):
+    x, labels = unnormalised(kind, (4, 3), soft)
+    inputs = {k: f32(v) for k, v in target_options((4, 3)).items() if k != "mask"}
+    inputs |= {"normalizer": f32(3)}
+    fixed = {}
+    (inputs if soft else fixed)["labels"] = labels
+    gradients = jax.jit(jax.grad(lambda inputs: FUNCTIONS[kind](x, **fixed, **inputs)))(inputs)
+    for name, gradient in gradients.items():
+
+        def theirs(value, name=name):
+            return oracle.dense(x, kind=kind, **fixed, **inputs | {name: value}).loss
+
+        close(gradient, oracle.derivative(theirs, inputs[name]))
+
+    hessian = jax.jit(jax.hessian(lambda x: FUNCTIONS[kind](x, labels)))(x)
+    want = oracle.derivative(lambda x: oracle.dense(x, labels, kind=kind).gradient.sum(), x)
+    close(hessian.sum((0, 1)), want)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
+@pytest.mark.parametrize("encode", [int, lambda label: f32(np.eye(3)[label])])
+def test_zero_probabilities(dtype, encode):
+    p = np.array([0.5, 0, 0.5], dtype)
+    value, gradient = loss_and_gradient(jaxloss.cross_entropy_from_probs, p, encode(0))
+    close(value, np.log(2))
+    assert (gradient.tolist(), gradient.dtype) == ([-2, 0, 0], dtype)
+    value, gradient = loss_and_gradient(jaxloss.cross_entropy_from_probs, p, encode(1))
+    assert (value, gradient.tolist()) == (np.float32(1e20), [0, 0, 0])
+
+
+def test_negative_probability_is_nan():
+    assert np.isnan(jaxloss.cross_entropy_from_probs([-0.5, 1.5], 0))
+
+
+def test_zero_label_at_minus_infinity():
+    value, gradient = loss_and_gradient(jaxloss.nll_loss, f32([-1, -INF]), f32([2, 0]))
+    assert (value, gradient.tolist()) == (2, [-2, 0])
+
+
+def test_negative_total_weight_keeps_its_gradient():
+    x = f32([[-1, -2], [-3, -4]])
+    value, gradient = loss_and_gradient(jaxloss.nll_loss, x, [0, 1], class_weights=[1, -3])
+    assert (value, gradient.tolist()) == (5.5, [[0.5, 0], [0, -1.5]])
+
+
+def test_half_precision_sum():
+    x = np.full((70000, 2), -1, np.float16)
+    assert jaxloss.nll_loss(x, np.zeros(70000, int), reduction="sum") == 70000
+
+
+@kinds
+def test_ignored_and_invalid_rows(kind):
+    x = f32([[0.5, 0.5], [NAN, INF], [0, 0], [0.5, 0.5]])
+    labels = np.array([0, -100, 2, -1])
+    with pytest.raises(ValueError, match=r"got 2 at \(2,\) \(2 of 4"):
+        FUNCTIONS[kind](x, labels)
+
+    def total(x, labels):
+        rows = FUNCTIONS[kind](x, labels, reduction="none")
+        return rows.sum(), rows
+
+    (_, rows), gradient = jax.jit(jax.value_and_grad(total, has_aux=True))(x, labels)
+    assert np.isfinite(rows[0]) and np.isfinite(gradient[0]).all()
+    assert rows[1] == 0 and not gradient[1].any()
+    assert np.isnan(rows[2:]).all() and np.isnan(gradient[2:]).all()
+
+
+@kinds
+def test_empty_input(kind):
+    assert FUNCTIONS[kind](np.zeros((0, 3), np.float32), []) == 0
+    assert FUNCTIONS[kind](np.zeros((2, 0), np.float32), np.zeros((2, 0), np.float32)) == 0

@@ -8,9 +8,6 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from jaxloss._core import statistics
-from jaxloss._core.sweep import sweep
-
 INF, NAN = np.inf, np.nan
 
 
@@ -66,13 +63,8 @@ def every_option(batch, width, classes=None):
 @contextlib.contextmanager
 def gpu_formulation():
     """Makes the CPU run the formulation that CUDA gets."""
-    two_passes = statistics._two_passes
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            statistics,
-            "_two_passes",
-            lambda block: sweep(block) if block.form.kind == "logits" else two_passes(block),
-        )
+        patch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
         jax.clear_caches()
         yield
     jax.clear_caches()

@@ -10,20 +10,20 @@ common offset. Per-row arrays keep the class axis, at size 1.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloss._core.numerics import compute_type, log_probability, times
+from jaxloss._core.numerics import compute_type, log_probability, tanh, times
 
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
 Pick: TypeAlias = Callable[[Array, Array, int], Array]
 
-NO_CLASS = np.iinfo(np.int32).max
 _FAR_BELOW = -1e30
 
 
@@ -55,9 +55,6 @@ class Block:
     @property
     def dtype(self) -> np.dtype:
         return compute_type(self.values.dtype)
-
-    def columns(self) -> Array:
-        return columns(self.values, self.form.axis)
 
 
 class Peak(NamedTuple):
@@ -102,7 +99,7 @@ def keep(where: Array | None, x: Array, other: float = 0) -> Array:
 def score(x: Array, form: Form) -> Array:
     if form.kind == "probs":
         return log_probability(x)
-    return x if form.softcap is None else jnp.tanh(x / form.softcap)
+    return x if form.softcap is None else tanh(x / form.softcap)
 
 
 def shift_for(largest: Array, form: Form) -> Array:
@@ -110,41 +107,43 @@ def shift_for(largest: Array, form: Form) -> Array:
     return jnp.maximum(score(largest, form), jnp.finfo(largest.dtype).min)
 
 
-def relative_probability(distance: Array, scale: Array | None) -> Array:
-    """`exp(scale * distance)`, with a finite derivative in `scale` at a distance of -inf."""
+def exponent(distance: Array, scale: Array | None, *, bounded: bool = False) -> Array:
+    """`scale * distance` for use under `exp`, with a finite derivative in `scale` at -inf."""
     if scale is None:
-        return jnp.exp(distance)
-    return jnp.exp(scale * jnp.where(distance < _FAR_BELOW, _FAR_BELOW, distance))
+        return distance
+    return scale * (distance if bounded else jnp.maximum(distance, _FAR_BELOW))
 
 
-def cleaned(block: Block) -> Block:
-    """The block in the compute type, with zeros in dead rows and padding.
-
-    They are replaced on the way in, because a zero cotangent times NaN is still NaN.
-    """
-
-    def clean(x: Array) -> Array:
-        return keep(block.live, keep(block.real, x.astype(block.dtype)))
-
-    soft = None if block.soft is None else clean(block.soft)
-    return dataclasses.replace(block, values=clean(block.values), soft=soft)
+def widened(block: Block) -> Block:
+    """The block in the compute type. One cast, so that gradients are added before rounding."""
+    values, soft = jax.tree.map(lambda x: x.astype(block.dtype), (block.values, block.soft))
+    return dataclasses.replace(block, values=values, soft=soft)
 
 
 def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) -> Sums:
-    """What each entry of a cleaned block adds to the sums. `column` numbers the entries."""
-    distance = keep(block.real, score(block.values, block.form) - shift)
+    """What each entry of a widened block adds to the sums. `column` numbers the entries."""
+
+    def clean(x: Array) -> Array:
+        # On the way in, because a zero cotangent times NaN is still NaN.
+        return keep(block.live, keep(block.real, x))
+
+    distance = keep(block.real, score(clean(block.values), block.form) - shift)
     others = None if pivot is None else column != pivot
     weights = block.class_weights
+    bounded = block.form.softcap is not None or block.form.kind == "probs"
+    product = jnp.multiply if bounded else times
     terms = Sums()
     if block.form.kind == "logits":
-        exponent = keep(others, keep(block.real, distance, -jnp.inf), -jnp.inf)
-        terms = terms._replace(rest=relative_probability(exponent, block.scale))
+        power = exponent(distance, block.scale, bounded=bounded)
+        terms = terms._replace(
+            rest=jnp.exp(keep(others, keep(block.real, power, -jnp.inf), -jnp.inf))
+        )
     if block.soft is not None:
-        mass = keep(others, block.soft if weights is None else block.soft * weights)
-        terms = terms._replace(dot=times(mass, distance), mass=mass)
+        mass = keep(others, clean(block.soft) if weights is None else clean(block.soft) * weights)
+        terms = terms._replace(dot=product(mass, distance), mass=mass)
     if block.form.spread:
         span = keep(block.real, jnp.ones(column.shape, block.dtype) if weights is None else weights)
-        spread = distance if weights is None else times(span, distance)
+        spread = distance if weights is None else product(span, distance)
         terms = terms._replace(spread=spread, span=span)
     return terms
 
@@ -154,37 +153,40 @@ def pick_by_mask(x: Array, column: Array, axis: int) -> Array:
     return jnp.where(columns(x, axis) == column, x, 0).sum(axis, keepdims=True)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def pick_by_gather(x: Array, column: Array, axis: int) -> Array:
-    """`x` at `column`, without reading the rest of it."""
+    """`pick_by_mask` for a column in range, without reading the rest of `x`."""
     return jnp.take_along_axis(x, jnp.clip(column, 0, x.shape[axis] - 1), axis, mode="clip")
 
 
+@pick_by_gather.defjvp
+def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, column = primals
+    return pick_by_gather(x, column, axis), pick_by_mask(tangents[0], column, axis)
+
+
 def with_pivot(sums: Sums, block: Block, frame: Frame, pick: Pick) -> Sums:
-    """Completes the class sums with the pivot's fields, and zeroes dead rows."""
+    """Completes the class sums of a widened block with the pivot's, and zeroes dead rows."""
     pivot, axis = frame.pivot, block.form.axis
     if pivot is not None:
         real = block.values.shape[axis] if block.real is None else block.real.sum(dtype=jnp.int32)
-        held = (pivot >= 0) & (pivot < real)
+        held = keep(block.live, (pivot >= 0) & (pivot < real), False)
         mass = held.astype(block.dtype)
         for factor in (block.soft, block.class_weights):
             if factor is not None:
-                mass *= keep(held, pick(factor, pivot, axis).astype(block.dtype))
-        value = keep(held, pick(block.values, pivot, axis).astype(block.dtype))
+                mass *= keep(held, pick(factor, pivot, axis))
+        value = keep(held, pick(block.values, pivot, axis))
         gap = keep(held, score(value, block.form) - frame.shift)
         sums = sums._replace(gap=gap, pivot_mass=mass, held=held.astype(block.dtype))
     return jax.tree.map(lambda x: keep(block.live, x), sums)
 
 
-def class_sums(block: Block, frame: Frame) -> Sums:
-    """The sums of a cleaned block, without the pivot's fields."""
-    terms = class_terms(block, block.columns(), frame.pivot, frame.shift)
-    return jax.tree.map(lambda x: x.sum(block.form.axis, keepdims=True), terms)
-
-
-def block_sums(block: Block, frame: Frame) -> Sums:
+def block_sums(block: Block, frame: Frame, pick: Pick) -> Sums:
     """The definition of the statistics. Every derivative is taken from this function."""
-    block = cleaned(block)
-    return with_pivot(class_sums(block, frame), block, frame, pick_by_mask)
+    block = widened(block)
+    terms = class_terms(block, columns(block.values, block.form.axis), frame.pivot, frame.shift)
+    sums = jax.tree.map(lambda x: x.sum(block.form.axis, keepdims=True), terms)
+    return with_pivot(sums, block, frame, pick)
 
 
 def find_peak(x: Array, block: Block) -> Peak:
@@ -213,7 +215,7 @@ def rebase(sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None) 
         return None if total is None or weight is None else total + times(weight, step)
 
     return sums._replace(
-        rest=None if sums.rest is None else sums.rest * relative_probability(step, scale),
+        rest=None if sums.rest is None else sums.rest * jnp.exp(exponent(step, scale)),
         dot=moved(sums.dot, sums.mass),
         spread=moved(sums.spread, sums.span),
         gap=moved(sums.gap, sums.held),

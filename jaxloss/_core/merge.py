@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._core.block import NO_CLASS, Frame, Peak, Sums, keep, rebase, relative_probability
+from jaxloss._core.block import Frame, Peak, Sums, exponent, keep, rebase
 from jaxloss._core.mesh import Axes, packed
 from jaxloss._core.numerics import times
+
+_NO_CLASS = 2**31 - 1
 
 
 def merge(
@@ -25,7 +27,7 @@ def merge(
     shift, tops, raised = packed(lax.pmax, (frame.shift, local, raised), axes)
 
     candidates = [
-        None if peak is None else jnp.where(peak.value == top, peak.column + offset, NO_CLASS)
+        None if peak is None else jnp.where(peak.value == top, peak.column + offset, _NO_CLASS)
         for peak, top in zip(peaks, tops, strict=True)
     ]
     peak, soft_peak = (
@@ -51,7 +53,7 @@ def _add_with_one_pivot(sums: Sums, leads: Array, scale: Array | None, axes: Axe
     assert rest is not None and dot is not None and mass is not None
     assert gap is not None and pivot_mass is not None and held is not None
     apart = (rest, dot, mass)
-    pivot = (keep(held > 0, relative_probability(gap, scale)), times(pivot_mass, gap), pivot_mass)
+    pivot = (keep(held > 0, jnp.exp(exponent(gap, scale))), times(pivot_mass, gap), pivot_mass)
     folded = tuple(a + b for a, b in zip(apart, pivot, strict=True))
     rest, dot, mass = (jnp.where(leads, a, b) for a, b in zip(apart, folded, strict=True))
     gap, pivot_mass, held = (keep(leads, x) for x in (gap, pivot_mass, held))

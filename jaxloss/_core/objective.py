@@ -27,6 +27,10 @@ def objective(
     def scaled(distance: Array) -> Array:
         return distance if scale is None else times(scale, distance)
 
+    def linear(weight: Array, distances: Array) -> Array:
+        """A weighted sum of negative log-probabilities."""
+        return -distances if sums.rest is None else weight * log_total - scaled(distances)
+
     log_total = nll = mass = jnp.zeros_like(shift)
     if sums.gap is not None and sums.pivot_mass is not None:
         pivot_loss = -scaled(sums.gap)
@@ -34,11 +38,11 @@ def objective(
             log_total, pivot_loss = _normalise(-pivot_loss, sums.rest)
         nll, mass = times(sums.pivot_mass, pivot_loss), sums.pivot_mass
     if sums.dot is not None and sums.mass is not None:
-        nll, mass = nll + (sums.mass * log_total - scaled(sums.dot)), mass + sums.mass
+        nll, mass = nll + linear(sums.mass, sums.dot), mass + sums.mass
 
     loss = nll
     if smoothing is not None and sums.spread is not None and sums.span is not None:
-        uniform = (sums.span * log_total - scaled(sums.spread)) / classes
+        uniform = linear(sums.span, sums.spread) / classes
         loss = times(1 - smoothing, nll) + times(smoothing, uniform)
     if z_loss is not None:
         loss += times(z_loss, (scaled(shift) + log_total) ** 2)

@@ -110,10 +110,6 @@ def _make_block(inputs: Canonical, plan: Plan, offset: Array) -> tuple[Block, Ar
         scale = jnp.asarray(plan.softcap or 1, dtype)
         scale = scale if scalars.temperature is None else scale / scalars.temperature
 
-    if plan.kind != "logits" and targets.label is not None:
-        # With no normaliser, the NaN of an invalid row's loss would reach one entry at most.
-        values = poison(values, targets.invalid)
-
     live, broken = targets.kept, None
     if plan.return_softmax:
         # Two gradients reach the logits, and must be added before they are rounded.
@@ -159,7 +155,7 @@ def _weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool, plan:
 
 def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Array:
     scores = blocks.score(keep(defined, keep(block.real, block.values)), block.form)
-    relative = blocks.relative_probability(keep(block.real, scores - shift, -jnp.inf), block.scale)
+    relative = jnp.exp(keep(block.real, blocks.exponent(scores - shift, block.scale), -jnp.inf))
     return keep(block.real, keep(defined, relative * jnp.exp(-log_total), jnp.nan))
 
 

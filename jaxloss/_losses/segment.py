@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 from jax.experimental import checkify
 
-from jaxloss._core import checks, segment_softmax as core, segments
+from jaxloss._core import checks, segments
+from jaxloss._core import segment_softmax as core
 from jaxloss._core.checks import ArrayInput, errors_of
 from jaxloss._core.mesh import vary_alike
 from jaxloss._core.numerics import compute_type, poison, times
@@ -245,10 +246,11 @@ def _sequence_softmax(x: Array, table: Array, are_lengths: bool) -> Array:
     offsets, bad = _offsets(table, x.shape[0], are_lengths)
     bad = bad.any()
     checkify.debug_check(~bad, f"jaxloss: offsets must ascend within [0, {x.shape[0]}]")
+    # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.
+    everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * x.shape[0]
+    offsets = jnp.where(bad, everything, jnp.append(offsets, offsets[-1]))
     groups = segments.from_offsets(offsets, x.shape[0])
-    # The first NaN is for the gradient and the second for the value: selects lie between them.
-    p = _apply(poison(x, bad), groups, _present(x, groups, None), log=False)
-    return poison(p, bad).astype(x.dtype)
+    return _apply(poison(x, bad), groups, _present(x, groups, None), log=False).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("count", "are_sorted", "log"))

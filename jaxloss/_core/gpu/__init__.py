@@ -1,0 +1,1 @@
+"""Plain XLA formulations of `block.block_sums` and its gradient that suit a CUDA GPU."""

@@ -1,0 +1,90 @@
+"""The gradient of a block's sums in its values, laid out for XLA's GPU back end.
+
+It is written out, because the selects in JAX's transpose of `block_sums` cost a tenth more.
+It is also formed in slabs: a thread then takes four entries from each, where with only four in
+all it would wait on memory.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._core import block as blocks
+from jaxloss._core.block import Block, Frame, Sums, keep
+from jaxloss._core.gpu.slabs import VECTOR, aligned_width, cut, is_innermost, numbered
+from jaxloss._core.mesh import may_be_split
+
+_SLABS = 4  # XLA gives a concatenation of more operands a slower kernel.
+_SHORT_ROW = 256  # Below this, slicing the per-row operands costs more than slabs gain.
+
+
+def supports(block: Block) -> bool:
+    """Other sums of probabilities are left to XLA, which gives loss and gradient one kernel."""
+    return block.form.kind == "logits" or (block.soft is None and not block.form.spread)
+
+
+def gradient(block: Block, frame: Frame, cotangent: Sums) -> Array:
+    pull: Any = jax.tree.map(lambda x: keep(block.live, x), cotangent)
+    assert frame.pivot is not None
+    if block.form.kind != "logits":
+        picked = blocks.pick_by_gather(block.values, frame.pivot, block.form.axis)
+        picked = keep(block.live, picked.astype(block.dtype))
+        (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
+        return _in_slabs(_of_pivot, block, frame.pivot, at_pivot)
+
+    if block.scale is not None:
+        pull = pull._replace(rest=pull.rest * block.scale)
+    # A shift that zeroes any finite entry spares dead rows an operand of their own.
+    shift = keep(block.live, frame.shift, jnp.finfo(block.dtype).max)
+    return _in_slabs(_of_logits, block, frame.pivot, shift, pull)
+
+
+def _of_pivot(block: Block, column: Array, pivot: Array, at_pivot: Array) -> Array:
+    # The product spreads the NaN of an invalid row.
+    return jnp.where(column == pivot, at_pivot, 0 * at_pivot).astype(block.values.dtype)
+
+
+@jax.jit
+def _of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any) -> Array:
+    form, wide = block.form, blocks.widened(block)
+    # What is scrubbed here has already made the cotangent NaN, unless its row is dead.
+    usable = wide.values < jnp.inf if form.softcap is None else ~jnp.isnan(wide.values)
+    x = keep(keep(block.real, usable, False), wide.values, -jnp.inf)
+    scores, pull_back = jax.vjp(lambda x: blocks.score(x, form), x)
+    power = blocks.exponent(scores - shift, block.scale, bounded=form.softcap is not None)
+    weights = 1 if block.class_weights is None else block.class_weights
+    result = pull.rest * jnp.exp(power)
+    if wide.soft is not None:
+        result += pull.dot * weights * keep(block.real, wide.soft)
+    result = jnp.where(column == pivot, pull.gap, result)
+    if pull.spread is not None:
+        result += pull.spread * weights
+    return keep(block.real, pull_back(result)[0]).astype(block.values.dtype)
+
+
+def _in_slabs(function: Callable[..., Array], block: Block, *per_row: Any) -> Array:
+    operands = (*numbered(block), *per_row)
+    axis, width = _choose_cut(block)
+    if width is None:
+        return function(*operands)
+    size = block.values.shape[axis]
+    cuts = (cut(operands, axis, start, min(start + width, size)) for start in range(0, size, width))
+    return jnp.concatenate([function(*operands) for operands in cuts], axis)
+
+
+def _choose_cut(block: Block) -> tuple[int, int | None]:
+    """An axis and a slab width that leave every slab aligned for vector loads, if any do."""
+    shape, axis = block.values.shape, block.form.axis
+    if not is_innermost(block):
+        return axis, -(-shape[axis] // _SLABS)
+    if shape[axis] % VECTOR == 0:
+        return axis, aligned_width(shape[axis], _SLABS)
+    if shape[axis] >= _SHORT_ROW:
+        for other, size in enumerate(shape[:axis]):
+            divides = isinstance(size, int) and size > 0 and size % (_SLABS * VECTOR) == 0
+            if divides and not may_be_split(block.values, other):
+                return other, size // _SLABS
+    return axis, None

@@ -1,0 +1,151 @@
+"""A block's statistics in one read of the logits, laid out for XLA's GPU back end.
+
+The class axis is cut into a few slabs, and a thread handles the entries at one offset in all
+of them. Those form a tiny block, summed in registers about its own maximum, and one
+`lax.reduce` merges such blocks. Merging single entries would be bound by arithmetic. A short
+class axis gets one slab for each class and no reduction at all.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss._core import block as blocks
+from jaxloss._core.block import Block, Frame, Peak, Sums
+from jaxloss._core.gpu.slabs import aligned_width, cut, is_innermost, numbered
+
+State = TypeVar("State")
+
+_MOST_CLASSES = 2**24  # Column numbers pass through float32.
+_MOST_SLABS = 32
+_USUAL_SLABS, _SOFT_SLABS = 16, 8
+_WIDEST_SLAB = 16384  # XLA splits a wider reduction into two, and the first of them is slow.
+_WARP = 32
+
+
+class _Partial(NamedTuple):
+    sums: Sums
+    shift: Array
+    scale: Array | None  # Carried along, because a reducer cannot close over traced values.
+
+
+def supports(block: Block) -> bool:
+    """Over many classes on an inner axis, XLA's own two passes are faster."""
+    most = _MOST_CLASSES if is_innermost(block) else _MOST_SLABS
+    return block.form.kind == "logits" and block.values.shape[block.form.axis] <= most
+
+
+def _slab_width(block: Block) -> int:
+    form = block.form
+    classes = block.values.shape[form.axis]
+    if classes <= _MOST_SLABS:
+        return 1
+    count = _USUAL_SLABS if block.soft is None else _SOFT_SLABS
+    few_registers = block.soft is None and not (form.spread or form.peaks or form.softcap)
+    if few_registers and classes <= _MOST_SLABS * _WARP:
+        count = _MOST_SLABS  # One warp covers the row in one step.
+    count = min(max(count, -(-classes // _WIDEST_SLAB)), _MOST_SLABS)
+    return aligned_width(classes, count)
+
+
+def _slabs(block: Block) -> Iterator[tuple[Block, Array]]:
+    """Slabs of one width, each with its column numbers. The last may overlap its neighbour."""
+    axis, whole = block.form.axis, numbered(block)
+    classes = block.values.shape[axis]
+    width = _slab_width(block)
+    for fresh in range(0, classes, width):
+        start = min(fresh, classes - width)
+        slab, column = cut(whole, axis, start, start + width)
+        if start < fresh:
+            slab = dataclasses.replace(slab, real=blocks.keep(slab.real, column >= fresh, False))
+        yield slab, column
+
+
+def _reduce(state: State, unit: State, merge: Callable[[State, State], State], axis: int) -> State:
+    """Merges a tree of floats along `axis`. Its first leaf has the full shape.
+
+    The leaves travel in pairs, as complex numbers. XLA charges shared work once for each
+    operand of a reduction that it feeds, and would rather write it to memory than pay twice.
+    """
+    leaves, structure = jax.tree.flatten(state)
+    leaves = [x + jnp.zeros_like(leaves[0]) for x in leaves]
+    if leaves[0].shape[axis] == 1:
+        return jax.tree.unflatten(structure, leaves)
+
+    def pack(xs: list[Array]) -> list[Array]:
+        return [*map(lax.complex, xs[::2], xs[1::2]), *xs[len(xs) // 2 * 2 :]]
+
+    def unpack(xs: list[Array]) -> State:
+        parts = [(x.real, x.imag) if jnp.iscomplexobj(x) else (x,) for x in xs]
+        return jax.tree.unflatten(structure, [x for part in parts for x in part])
+
+    def merge_packed(a: list[Array], b: list[Array]) -> list[Array]:
+        return pack(jax.tree.leaves(merge(unpack(a), unpack(b))))
+
+    units = pack([jnp.asarray(x, leaves[0].dtype) for x in jax.tree.leaves(unit)])
+    totals = lax.reduce(pack(leaves), units, merge_packed, (axis,))
+    return unpack([jnp.expand_dims(x, axis) for x in totals])
+
+
+def _merge_peaks(a: Peak, b: Peak) -> Peak:
+    first = (a.value > b.value) | ((a.value == b.value) & (a.column < b.column))
+    return jax.tree.map(functools.partial(jnp.where, first), a, b)
+
+
+def _find_peak(x: Array, block: Block) -> Peak:
+    slabs = _slabs(dataclasses.replace(block, values=x))
+    peak, *later = (Peak(blocks.keep(s.real, s.values, -jnp.inf), column) for s, column in slabs)
+    for other in later:
+        peak = jax.tree.map(functools.partial(jnp.where, other.value > peak.value), other, peak)
+    peak = peak._replace(column=peak.column.astype(block.dtype))
+    peak = _reduce(peak, Peak._make([-np.inf, 0]), _merge_peaks, block.form.axis)
+    return peak._replace(column=peak.column.astype(jnp.int32))
+
+
+def _merge(a: _Partial, b: _Partial) -> _Partial:
+    shift = jnp.maximum(a.shift, b.shift)
+    scale = jax.tree.map(jnp.maximum, a.scale, b.scale)
+    moved = [blocks.rebase(x.sums, x.shift, shift, scale) for x in (a, b)]
+    return _Partial(jax.tree.map(jnp.add, *moved), shift, scale)
+
+
+# Jitted so that slabs of one shape are traced once. Every platform traces this module.
+_class_terms = jax.jit(blocks.class_terms)
+
+
+def sweep(block: Block) -> tuple[Frame, Sums]:
+    """The frame and the sums of a block of logits.
+
+    Soft labels take a pass more, for their pivot. XLA runs the search for the peak that
+    metrics need in the same kernel as the sums.
+    """
+    block = blocks.widened(block)
+    frame = blocks.find_frame(block, _find_peak)
+    slabs, axis = list(_slabs(block)), block.form.axis
+
+    def across(shift: Array) -> Sums:
+        terms = [_class_terms(slab, column, frame.pivot, shift) for slab, column in slabs]
+        return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
+
+    if block.soft is not None:
+        sums = across(frame.shift)
+        add = functools.partial(jax.tree.map, jnp.add)
+        sums = _reduce(sums, jax.tree.map(lambda _: 0, sums), add, axis)
+    else:
+        entries = [blocks.keep(slab.real, slab.values, -jnp.inf) for slab, _ in slabs]
+        # The same maximum in two orders, so that each feeds one operand (see `_reduce`).
+        shift, twin = (
+            blocks.shift_for(functools.reduce(jnp.maximum, order), block.form)
+            for order in (entries, entries[::-1])
+        )
+        state = _Partial(across(shift), twin if block.form.spread else shift, block.scale)
+        unit = jax.tree.map(lambda _: 0, state)._replace(shift=jnp.finfo(block.dtype).min)
+        sums, shift, _ = _reduce(state, unit, _merge, axis)
+        frame = frame._replace(shift=blocks.keep(block.live, shift))
+    return frame, blocks.with_pivot(sums, block, frame, blocks.pick_by_gather)

@@ -9,7 +9,7 @@ from bench.harness import FLOOR, Contest
 
 SIZES = ("gpu", "cpu", "tiny")
 
-_WIDE = {
+_WIDE: dict[str, list[tuple[dense.Shape, str]]] = {
     "gpu": [
         ((16384, 32768), "bfloat16"),
         ((8192, 50257), "bfloat16"),
@@ -27,7 +27,7 @@ _FEW: dict[str, list[dense.Shape]] = {
     "tiny": [(2, 3, 4, 4)],
 }
 _OTHER: dict[str, list[dense.Shape]] = {
-    "gpu": [(8192, 50257), (262144, 1000), (16, 19, 1024, 1024)],
+    "gpu": [(8192, 50257), (8192, 128256), (262144, 1000), (16, 19, 1024, 1024)],
     "cpu": [(32768, 1000)],
     "tiny": [(16, 10)],
 }

@@ -140,7 +140,7 @@ def contest(
         builders["Paddle"] = partial(_paddle, x, labels)
 
     expected = jax.jit(jax.value_and_grad(partial(_plain, form)))(x, labels)
-    entrants = {FLOOR: (partial(jax_runner, lambda x: x + 1, x), None)}
+    entrants: Any = {FLOOR: (partial(jax_runner, lambda x: x + 1, x), None)}
     entrants |= {name: (build, expected) for name, build in builders.items()}
     if full:
         ignoring = labels.at[::10].set(-100)

@@ -93,7 +93,7 @@ def sequences(size: int, mean_length: int) -> Contest:
 
 
 def graph(edges: int, power_law: bool) -> Contest:
-    """Unsorted edges with 8 heads and mean degree 16. Under the power law, rank r has degree ~1/r."""
+    """Unsorted edges, 8 heads, mean degree 16. Under the power law, degree goes as 1 / rank."""
     rng, nodes = np.random.default_rng(0), edges // 16
     share = 1 / np.arange(1, nodes + 1) if power_law else np.ones(nodes)
     ids = rng.choice(nodes, edges, p=rng.permutation(share) / share.sum())

@@ -1,12 +1,18 @@
-"""The routes by which a loss on logits can be computed. Conformance tests run over all."""
+"""Eight CPU devices beside any accelerator, and the routes that conformance tests run over."""
 
 import contextlib
 import functools
+import os
 
+import jax
 import pytest
 
 import jaxloss
 from tests.helpers import cpu_mesh, gpu_formulation
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 @pytest.fixture(scope="module", params=["xla", "autodiff", "sharded", "sweep"])

@@ -22,7 +22,15 @@ def check(loss, x, labels, **options):
 @label_kinds
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((41, 37), -1), ((3, 5, 7, 1), -1), ((1, 511), -1), ((32, 512), 1), ((6,), 0)]
+    [
+        ((41, 37), -1),
+        ((3, 5, 7, 1), -1),
+        ((1, 511), -1),
+        ((32, 512), 1),
+        ((6,), 0),
+        ((16, 301), 1),
+        ((2, 41, 3), 1),
+    ]
     + [((3, 5, 7, 11), axis) for axis in range(4)],
 )
 def test_shapes_and_axes(loss, shape, axis, soft):

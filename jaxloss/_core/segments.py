@@ -72,7 +72,7 @@ class Segments:
         return _reduce_runs(operation, partial, self.slots.segment, self.count)
 
 
-def leading(x: Array, rank: int) -> Array:
+def leading(x: Any, rank: int) -> Any:
     """`x` with trailing axes of size 1, so that it broadcasts from the left."""
     return x.reshape(x.shape + (1,) * (rank - x.ndim))
 

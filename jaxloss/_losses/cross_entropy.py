@@ -124,7 +124,7 @@ def softmax_with_cross_entropy(
         >>> print(f"{loss[0]:.4f}", softmax)
         0.6931 [[0.5 0.5]]
     """
-    arguments = dict(locals(), return_softmax=True)
+    arguments = dict(locals())
     with errors_of("softmax_with_cross_entropy"):
-        inputs, plan = prepare("logits", arguments.pop("logits"), **arguments)
+        inputs, plan = prepare("logits", arguments.pop("logits"), return_softmax=True, **arguments)
     return dense_loss(inputs, plan)

@@ -30,15 +30,15 @@ def gradient(block: Block, frame: Frame, cotangent: Sums) -> Array:
     pull: Any = jax.tree.map(lambda x: keep(block.live, x), cotangent)
     assert frame.pivot is not None
     if block.form.kind != "logits":
-        picked = blocks.pick_by_gather(block.values, frame.pivot, block.form.axis)
-        picked = keep(block.live, picked.astype(block.dtype))
+        picked = blocks.pick_by_gather(blocks.widened(block).values, frame.pivot, block.form.axis)
+        picked = keep(block.live, picked)
         (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
         return _in_slabs(_of_pivot, block, frame.pivot, at_pivot)
 
     if block.scale is not None:
         pull = pull._replace(rest=pull.rest * block.scale)
     # A shift that zeroes any finite entry spares dead rows an operand of their own.
-    shift = keep(block.live, frame.shift, jnp.finfo(block.dtype).max)
+    shift = keep(block.live, frame.shift, float(jnp.finfo(block.dtype).max))
     return _in_slabs(_of_logits, block, frame.pivot, shift, pull)
 
 

@@ -24,7 +24,7 @@ State = TypeVar("State")
 
 _MOST_CLASSES = 2**24  # Column numbers pass through float32.
 _MOST_SLABS = 32
-_USUAL_SLABS, _SOFT_SLABS = 16, 8
+_USUAL_SLABS, _SOFT_SLABS = 16, 4
 _WIDEST_SLAB = 16384  # XLA splits a wider reduction into two, and the first of them is slow.
 _WARP = 32
 
@@ -134,9 +134,7 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
         return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
 
     if block.soft is not None:
-        sums = across(frame.shift)
-        add = functools.partial(jax.tree.map, jnp.add)
-        sums = _reduce(sums, jax.tree.map(lambda _: 0, sums), add, axis)
+        sums = jax.tree.map(lambda x: x.sum(axis, keepdims=True), across(frame.shift))
     else:
         entries = [blocks.keep(slab.real, slab.values, -jnp.inf) for slab, _ in slabs]
         # The same maximum in two orders, so that each feeds one operand (see `_reduce`).

@@ -1,0 +1,63 @@
+"""The benchmark's checks and its JSON. No test here asserts a speed."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+
+from bench import __main__ as cli
+from bench import dense, ragged
+from bench.cases import Case, Target
+from bench.harness import Contest, jax_runner, measure
+from bench.report import judge
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_a_whole_run(tmp_path, monkeypatch, capsys):
+    for module in (dense, ragged):
+        monkeypatch.setattr(module, "installed", lambda name: name == "optax")
+        monkeypatch.setattr(module, "torch_device", lambda: None)
+    path = tmp_path / "run.json"
+    assert cli.main(["--size", "tiny", "--rounds", "2", "--json", str(path)]) == 0
+    run = json.loads(path.read_text())
+    assert {case["suite"] for case in run["cases"]} == {"wide", "few", "other", "ragged"}
+    for case in run["cases"]:
+        assert {"floor", "jaxloss"} < case["results"].keys()
+        for result in case["results"].values():
+            assert 0 < result["min_ms"] <= result["median_ms"] <= result["max_ms"]
+
+    printed = capsys.readouterr().out
+    cli.main(["--show", str(path)])
+    assert capsys.readouterr().out == printed
+
+
+def test_wrong_and_failing_contestants_are_not_timed():
+    x = jnp.ones(3)
+    functions = {
+        "right": lambda x: (x, x),
+        "off": lambda x: (x, x * 1.01),
+        "nan": lambda x: (x, x * jnp.nan),
+        "broken": lambda x: x.missing,
+    }
+    entrants = {name: (partial(jax_runner, f, x), (x, x)) for name, f in functions.items()}
+    results = measure(Contest(x.nbytes, 1e-4, entrants), rounds=1)
+    assert [r["status"] for r in results.values()] == ["ok", "wrong", "wrong", "failed"]
+    assert [name for name, r in results.items() if "median_ms" in r] == ["right"]
+
+
+def test_targets_compare_with_the_best_peer_that_ran():
+    results = {name: {"median_ms": ms} for name, ms in {"jaxloss": 3, "a": 6, "b": 2}.items()}
+    case = Case("", "", None, (Target(("a", "b", "absent"), 1), Target(("absent",), 1)))
+    verdicts = judge(case, {"results": results}, [])
+    assert verdicts == [{"what": "jaxloss / b", "ratio": 1.5, "limit": 1, "met": False}]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("bench/results/*.json")), ids=lambda p: p.name)
+def test_published_tables_are_the_stored_runs(path, capsys):
+    cli.main(["--show", str(path)])
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    assert rows
+    assert set(rows) <= set((ROOT / "docs/performance.md").read_text("utf-8").splitlines())

@@ -1,5 +1,7 @@
 """Every public function under JAX's transformations."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,6 +70,18 @@ def test_lowers_for_gpu_and_tpu_with_a_custom_vjp(name):
     both = jax.jit(jax.value_and_grad(scalar(name)))
     exported = jax.export.export(both, platforms=["cuda", "tpu"])(X[0], Y[0])
     assert exported.out_avals[1].shape == X[0].shape
+
+
+def test_gpu_reducers_hold_no_call():
+    """XLA's GPU compiler crashes on such a reduction when its result is unused."""
+
+    def loss(x, y):
+        return jaxloss.cross_entropy(x, y, return_metrics=True, **OPTIONS)
+
+    text = jax.export.export(jax.jit(loss), platforms=["cuda"])(X[0], Y[0]).mlir_module()
+    reducers = re.findall(r"reducer\(.*?stablehlo.return", text, re.DOTALL)
+    assert len(reducers) >= 2
+    assert not any("call @" in body for body in reducers)
 
 
 def test_forward_mode_needs_autodiff():

@@ -40,26 +40,27 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from None
 
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data:  # Spaces and line ends have a zero high byte in UTF-16.
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = data.decode(_encoding(data))
     except UnicodeDecodeError:
         text = None
-    # A binary file, or UTF-8 with a stray zero byte, can pass for UTF-16 without any spaces.
-    if text is None or "\0" in text or (encoding.endswith(("-le", "-be")) and not _spaced(text)):
+    if text is None or "\0" in text:
         raise TextError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8")
     if not text.strip():
         raise TextError(f"{path} is empty")
     return text
 
 
-def _spaced(text: str) -> bool:
-    return sum(map(text.count, " \t\r\n")) > len(text) / 1000
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, UTF-16 shows in its spaces and line ends, which UTF-8 never pairs with zero.
+    units = np.frombuffer(data, "<u2", len(data) // 2)
+    spaces = np.frombuffer(b" \r\n", np.uint8).astype(int)
+    little, big = np.isin(units, spaces).sum(), np.isin(units, spaces << 8).sum()
+    if max(little, big) > max(1, len(units) // 10000):
+        return "utf-16-le" if little > big else "utf-16-be"
+    return "utf-8-sig"
 
 
 def tokenise(text: str) -> Corpus:

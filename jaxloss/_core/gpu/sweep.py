@@ -86,7 +86,9 @@ def _reduce(state: State, unit: State, merge: Callable[[State, State], State], a
         return jax.tree.unflatten(structure, [x for part in parts for x in part])
 
     def merge_packed(a: list[Array], b: list[Array]) -> list[Array]:
-        return pack(jax.tree.leaves(merge(unpack(a), unpack(b))))
+        # Inlined, because XLA (as of JAX 0.11.2) crashes on an unused reduction that holds a call.
+        with jax.disable_jit():
+            return pack(jax.tree.leaves(merge(unpack(a), unpack(b))))
 
     units = pack([jnp.asarray(x, leaves[0].dtype) for x in jax.tree.leaves(unit)])
     totals = lax.reduce(pack(leaves), units, merge_packed, (axis,))

@@ -120,6 +120,7 @@ def test_kinds_of_array():
     for dtype in (np.int8, np.uint8, np.int16, np.uint16, np.uint32):
         close(jaxloss.cross_entropy(X, jnp.asarray(Y[:, None], dtype), temperature=2), want)
     close(jaxloss.cross_entropy([1, 2, 3], 2), 0.40760596)
+    close(jaxloss.cross_entropy(X, Y, temperature=nnx.Param(2.0)), want)
     close(jax.jit(lambda a: jaxloss.cross_entropy([a, 2.0, 3.0], 2))(1.0), 0.40760596)
 
 

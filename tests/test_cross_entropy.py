@@ -157,6 +157,7 @@ def test_garbage_in_ignored_rows_and_padding_reaches_no_gradient(loss, soft, ret
     clean = {"x": x} | {k: f32(options.pop(k)) for k in ("weights", "class_weights", "temperature")}
     dirty = jax.tree.map(np.copy, clean)
     dirty["x"][2:5] = f32([[NAN], [INF], [-INF]])
+    dirty["x"][5] = np.finfo(np.float32).min
     dirty["x"][5, 1:3] = -INF
     dirty["x"][:, 19:] = dirty["class_weights"][19:] = dirty["weights"][2:] = NAN
     dirty_labels = labels.copy()
@@ -198,6 +199,28 @@ def test_label_on_an_impossible_class(loss, soft):
     value, gradient = loss_and_gradient(loss, f32([-INF, 0, -INF, 0]), labels)
     assert value == INF
     close(gradient, [-1, 0.5, 0, 0.5])
+
+
+def test_a_row_of_minus_infinity_without_label_mass_is_zero(loss):
+    x = f32([[1, 2, 3, -INF], [-INF] * 4])
+    soft = loss_and_gradient(loss, x, f32([[0, 0, 1, 0], [0] * 4]), reduction="none")
+    hard = loss_and_gradient(loss, x, [2, 0], class_weights=[0, 1, 1, 1], reduction="none")
+    for value, gradient in (soft, hard):
+        close(value, [0.40760596, 0])
+        close(gradient, [[0.09003057, 0.24472847, -0.33475904, 0], [0] * 4])
+
+
+@pytest.mark.parametrize("second", [-INF, -50])
+def test_labels_and_class_weights_of_impossible_classes_get_no_gradient(loss, second):
+    def run(labels, class_weights):
+        x = f32([-INF, second, 1, 2])
+        return loss(x, labels, class_weights=class_weights, temperature=0.5, reduction="sum")
+
+    labels = f32([0, 0, 0.25, 0.75])
+    costs = np.array([0, 0 if second == -INF else 104.126928, 2.126928, 0.126928])
+    in_labels, in_weights = jax.jit(jax.grad(run, (0, 1)))(labels, np.ones(4, np.float32))
+    close(in_labels, costs)
+    close(in_weights, costs * labels)
 
 
 def test_masked_classes_with_traced_options(loss):

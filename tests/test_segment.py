@@ -205,5 +205,6 @@ def test_empty_input():
     assert jaxloss.segment_softmax(nothing, [], 3).shape == (0, 2)
     assert jaxloss.segment_cross_entropy(nothing, nothing, [], 3) == 0
     assert jaxloss.sequence_softmax([1.0, 2.0], lengths=[]).tolist() == [0, 0]
+    assert loss_and_gradient(jaxloss.segment_cross_entropy, f32([1]), [1], [0], 0) == (0, [0])
     assert jaxloss.segment_log_softmax([1.0], [0], 0).tolist() == [-INF]
     assert jaxloss.segment_softmax(np.zeros((70, 0)), np.zeros(70, int), 1).shape == (70, 0)

@@ -154,6 +154,30 @@ def test_plain_call_on_split_arrays_gathers_no_logits(kind):
         assert max(size for _, size in collectives(both, x, labels)) < 64
 
 
+@pytest.mark.parametrize("set_mesh", [False, True])
+@pytest.mark.parametrize("split", ["both", "input", "labels"])
+@pytest.mark.parametrize(
+    ("kind", "soft"), [("logits", False), ("logits", True), ("log_probs", False)]
+)
+def test_plain_call_on_an_explicitly_split_batch(kind, soft, split, set_mesh):
+    mesh = cpu_mesh((2,), AxisType.Explicit, ("data",))
+    x, labels = problem((16, 257), soft=soft)
+    options = {"class_weights": np.arange(257.0) / 99, "mask": np.arange(16) > 2}
+    options |= {"label_smoothing": 0.1} if soft else {}
+    want = oracle.dense(x, labels, kind=kind, **options)
+    x = place(mesh, x, None if split == "labels" else "data")
+    labels = place(mesh, labels, None if split == "input" else "data")
+    function = jaxloss.cross_entropy if kind == "logits" else jaxloss.nll_loss
+    both = jax.value_and_grad(
+        lambda x, labels: function(x, labels, return_metrics=True, **options), has_aux=True
+    )
+    with jax.set_mesh(mesh) if set_mesh else contextlib.nullcontext():
+        (value, metrics), gradient = jax.jit(both)(x, labels)
+    close(value, want.loss)
+    close(gradient, want.gradient)
+    close(metrics.correct, want.correct)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -72,6 +72,18 @@ def test_lowers_for_gpu_and_tpu_with_a_custom_vjp(name):
     assert exported.out_avals[1].shape == X[0].shape
 
 
+def test_with_jit_disabled():
+    x, lengths = X[0, :3, :2], [1, 2]
+
+    def both():
+        dense = jaxloss.cross_entropy(x, [0, 1, 1], **OPTIONS)
+        return dense, jaxloss.sequence_softmax(x, lengths=lengths)
+
+    want = both()
+    with jax.disable_jit():
+        jax.tree.map(close, both(), want)
+
+
 def test_gpu_reducers_hold_no_call():
     """XLA's GPU compiler crashes on such a reduction when its result is unused."""
 

@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloss._core.mesh import shown_sharding
 from jaxloss._core.numerics import compute_type, log_probability, tanh, times
 
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
@@ -120,6 +121,11 @@ def widened(block: Block) -> Block:
     return dataclasses.replace(block, values=values, soft=soft)
 
 
+def _frozen_at_infinity(weight: Array, distance: Array) -> Array:
+    """The derivative in the weight of a class at -inf is infinite. Here it is 0, at any shift."""
+    return jnp.where(jnp.isinf(distance), lax.stop_gradient(weight), weight)
+
+
 def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) -> Sums:
     """What each entry of a widened block adds to the sums. `column` numbers the entries."""
 
@@ -140,9 +146,11 @@ def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) 
         )
     if block.soft is not None:
         mass = keep(others, clean(block.soft) if weights is None else clean(block.soft) * weights)
+        mass = _frozen_at_infinity(mass, distance)
         terms = terms._replace(dot=product(mass, distance), mass=mass)
     if block.form.spread:
         span = keep(block.real, jnp.ones(column.shape, block.dtype) if weights is None else weights)
+        span = span if weights is None else _frozen_at_infinity(span, distance)
         spread = distance if weights is None else product(span, distance)
         terms = terms._replace(spread=spread, span=span)
     return terms
@@ -156,7 +164,11 @@ def pick_by_mask(x: Array, column: Array, axis: int) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def pick_by_gather(x: Array, column: Array, axis: int) -> Array:
     """`pick_by_mask` for a column in range, without reading the rest of `x`."""
-    return jnp.take_along_axis(x, jnp.clip(column, 0, x.shape[axis] - 1), axis, mode="clip")
+    column = jnp.clip(column, 0, x.shape[axis] - 1)
+    if x.shape[:axis] + x.shape[axis + 1 :] != column.shape[:axis] + column.shape[axis + 1 :]:
+        # One row for all, as class weights are.
+        return x.reshape(-1).at[column].get(mode="clip", out_sharding=shown_sharding(column))
+    return jnp.take_along_axis(x, column, axis, mode="clip")
 
 
 @pick_by_gather.defjvp
@@ -177,6 +189,7 @@ def with_pivot(sums: Sums, block: Block, frame: Frame, pick: Pick) -> Sums:
                 mass *= keep(held, pick(factor, pivot, axis))
         value = keep(held, pick(block.values, pivot, axis))
         gap = keep(held, score(value, block.form) - frame.shift)
+        mass = mass if block.soft is None else _frozen_at_infinity(mass, gap)
         sums = sums._replace(gap=gap, pivot_mass=mass, held=held.astype(block.dtype))
     return jax.tree.map(lambda x: keep(block.live, x), sums)
 

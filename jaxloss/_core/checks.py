@@ -34,7 +34,7 @@ def as_array(name: str, value: ArrayInput) -> Any:
     if isinstance(value, jax.Array):
         return value
     if hasattr(value, "__jax_array__"):
-        return value.__jax_array__()
+        return as_array(name, value.__jax_array__())
     try:
         array = np.asarray(value)
     except jax.errors.TracerArrayConversionError:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 AxisName: TypeAlias = str | Sequence[str] | None
 Axes: TypeAlias = tuple[str, ...]
@@ -61,6 +61,31 @@ def vary_alike(tree: Tree) -> Tree:
         return lax.pcast(x, missing, to="varying") if missing else x
 
     return jax.tree.map(cast, tree)
+
+
+def split_alike(tree: Tree) -> Tree:
+    """Gives leaves of one rank a common layout over Explicit axes, wherever they are not size 1.
+
+    A custom derivative rule must return gradients laid out as its inputs are.
+    """
+    split = list(filter(None, map(shown_sharding, jax.tree.leaves(tree))))
+    if not split:
+        return tree
+    common = [
+        next(filter(None, entries), None) for entries in zip(*(s.spec for s in split), strict=True)
+    ]
+
+    def place(x: Array) -> Array:
+        spec = (None if size == 1 else entry for size, entry in zip(x.shape, common, strict=False))
+        return jax.sharding.reshard(x, NamedSharding(split[0].mesh, PartitionSpec(*spec)))
+
+    return jax.tree.map(place, tree)
+
+
+def shown_sharding(x: Array) -> NamedSharding | None:
+    """The `out_sharding` for a result laid out as `x` is; None unless Explicit axes split it."""
+    sharding = jax.typeof(x).sharding
+    return sharding if any(sharding.spec) else None
 
 
 def _varying(x: Array) -> frozenset[Any]:

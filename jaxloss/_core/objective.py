@@ -14,6 +14,8 @@ class Objective(NamedTuple):
     nll: Array  # The loss without smoothing and z-loss.
     mass: Array  # sum of w * label
     log_total: Array  # logsumexp(z), less the scaled shift
+    void: Array  # Every logit is -inf, so the row has no softmax and the above are stand-ins.
+    has_terms: Array  # Some factor of the loss is not 0, so a void row has no loss either.
 
 
 def objective(
@@ -32,10 +34,13 @@ def objective(
         return -distances if sums.rest is None else weight * log_total - scaled(distances)
 
     log_total = nll = mass = jnp.zeros_like(shift)
+    void = jnp.zeros_like(shift, bool)
     if sums.gap is not None and sums.pivot_mass is not None:
-        pivot_loss = -scaled(sums.gap)
+        gap = scaled(sums.gap)
+        pivot_loss = -gap
         if sums.rest is not None:
-            log_total, pivot_loss = _normalise(-pivot_loss, sums.rest)
+            void = (sums.rest == 0) & (gap == -jnp.inf)
+            log_total, pivot_loss = _normalise(jnp.where(void, 0, gap), sums.rest)
         nll, mass = times(sums.pivot_mass, pivot_loss), sums.pivot_mass
     if sums.dot is not None and sums.mass is not None:
         nll, mass = nll + linear(sums.mass, sums.dot), mass + sums.mass
@@ -45,8 +50,10 @@ def objective(
         uniform = linear(sums.span, sums.spread) / classes
         loss = times(1 - smoothing, nll) + times(smoothing, uniform)
     if z_loss is not None:
-        loss += times(z_loss, (scaled(shift) + log_total) ** 2)
-    return Objective(loss, nll, mass, log_total)
+        loss += times(
+            z_loss, jnp.where(void, jnp.inf, (scaled(jnp.where(void, 0, shift)) + log_total) ** 2)
+        )
+    return Objective(loss, nll, mass, log_total, void, (mass != 0) | (loss != 0))
 
 
 def _normalise(gap: Array, rest: Array) -> tuple[Array, Array]:

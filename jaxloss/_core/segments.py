@@ -66,6 +66,8 @@ class Segments:
         return _look_up(table, self.ids)
 
     def _reduce(self, operation: _Operation, x: Array) -> Array:
+        if self.count == 0:
+            return x[:0]
         if self.slots is None:
             return _reduce_runs(operation, x, self.ids, self.count)
         partial = operation.segment(x, self.slots.of_entry, self.slots.segment.shape[0])

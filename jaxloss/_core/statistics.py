@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Frame, Pick, Sums
 from jaxloss._core.gpu import gradient, sweep
-from jaxloss._core.mesh import may_be_split, vary_alike
+from jaxloss._core.mesh import may_be_split, split_alike, vary_alike
 from jaxloss._core.numerics import poison
 
 IMPLEMENTATIONS = (None, "xla", "autodiff")
@@ -20,7 +20,7 @@ IMPLEMENTATIONS = (None, "xla", "autodiff")
 
 def summarise(block: Block, implementation: str | None) -> tuple[Frame, Sums]:
     """The frame and the differentiable sums of a block. It uses no collective."""
-    block = vary_alike(block)
+    block = vary_alike(split_alike(block))
     frozen = lax.stop_gradient(block)
     if implementation == "autodiff":
         frame = blocks.find_frame(frozen)

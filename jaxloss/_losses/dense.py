@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import checkify
 
 from jaxloss._core import block as blocks
-from jaxloss._core.block import Block, Form, Frame, Sums, keep
+from jaxloss._core.block import Block, Form, Frame, keep
 from jaxloss._core.checks import SCALAR_RANGES
 from jaxloss._core.merge import merge
 from jaxloss._core.metrics import Metrics
@@ -47,7 +47,7 @@ def dense_loss(inputs: Inputs, plan: Plan) -> Any:
 def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
     values, dtype = inputs.values, compute_type(inputs.values.dtype)
     weights, class_weights, scalars = jax.tree.map(
-        lambda x: x.astype(dtype), (inputs.weights, inputs.class_weights, inputs.scalars)
+        lambda x: jnp.asarray(x, dtype), (inputs.weights, inputs.class_weights, inputs.scalars)
     )
     targets = make_targets(
         inputs.labels,
@@ -78,15 +78,16 @@ def evaluate(inputs: Canonical, plan: Plan) -> Result:
     frame, sums = summarise(block, plan.implementation)
     if plan.vocab_axes:
         frame, sums, broken = merge(frame, sums, broken, block.scale, offset, plan.vocab_axes)
-    defined = targets.kept if broken is None else targets.kept | (~broken & _any_class(sums))
-    shift, sums = jax.tree.map(lambda x: keep(defined, x), (frame.shift, sums))
+    # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
+    shift = keep(targets.kept, frame.shift)
     row = objective(sums, shift, block.scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
 
     rows = _weigh(row, frame, targets, class_weights is not None, plan)
     loss, metrics = reduce_rows(rows, plan.reduction, scalars.normalizer, plan.batch_axes)
     softmax = None
-    if plan.return_softmax:
-        softmax = _softmax(block, shift, row.log_total, defined).astype(values.dtype)
+    if broken is not None:
+        defined = (targets.kept | ~broken) & ~row.void
+        softmax = _softmax(block, frame.shift, row.log_total, defined).astype(values.dtype)
     return Result(loss, softmax, metrics)
 
 
@@ -131,22 +132,17 @@ def _form(inputs: Canonical, plan: Plan) -> Form:
     return Form(plan.kind, plan.axis, plan.softcap, spread=smoothed, peaks=plan.return_metrics)
 
 
-def _any_class(sums: Sums) -> Array:
-    """Whether a row has a logit above -inf."""
-    assert sums.rest is not None and sums.gap is not None
-    return (sums.rest > 0) | (sums.gap > -jnp.inf)
-
-
 def _weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool, plan: Plan) -> Rows:
     def weighted(x: Array) -> Array:
         x = keep(targets.kept, x)
         return (x if targets.weights is None else x * targets.weights).squeeze(plan.axis)
 
     share = row.mass if by_class else jnp.ones_like(targets.kept, row.loss.dtype)
-    rows = Rows(weighted(poison(row.loss, targets.invalid)), weighted(share))
+    bad = targets.invalid | (targets.kept & row.void & row.has_terms)
+    rows = Rows(weighted(poison(row.loss, bad)), weighted(share))
     if frame.peak is None:
         return rows
-    nll = poison(row.nll, targets.invalid)
+    nll = poison(row.nll, bad)
     wanted = targets.label if frame.soft_peak is None else frame.soft_peak.column
     correct = keep((frame.peak.column == wanted) & ~jnp.isnan(nll), share)
     invalid = targets.invalid.squeeze(plan.axis)
@@ -155,7 +151,8 @@ def _weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool, plan:
 
 def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Array:
     scores = blocks.score(keep(defined, keep(block.real, block.values)), block.form)
-    relative = jnp.exp(keep(block.real, blocks.exponent(scores - shift, block.scale), -jnp.inf))
+    power = blocks.exponent(keep(defined, scores - shift), block.scale)
+    relative = jnp.exp(keep(block.real, power, -jnp.inf))
     return keep(block.real, keep(defined, relative * jnp.exp(-log_total), jnp.nan))
 
 
@@ -163,9 +160,10 @@ def _without_classes(inputs: Canonical, plan: Plan) -> Result:
     """Soft labels over no classes: every sum is empty."""
     values, targets, class_weights, scalars = inputs
     zero = values.sum(plan.axis, dtype=compute_type(values.dtype), keepdims=True)
+    row = Objective(zero, zero, zero, zero, zero != 0, zero != 0)
     nowhere = blocks.Peak(zero, jnp.full_like(zero, -1, jnp.int32))
     frame = Frame(zero, None, nowhere if plan.return_metrics else None, None)
     targets = targets._replace(label=jnp.zeros_like(nowhere.column))
-    rows = _weigh(Objective(*[zero] * 4), frame, targets, class_weights is not None, plan)
+    rows = _weigh(row, frame, targets, class_weights is not None, plan)
     loss, metrics = reduce_rows(rows, plan.reduction, scalars.normalizer, plan.batch_axes)
     return Result(loss, values if plan.return_softmax else None, metrics)

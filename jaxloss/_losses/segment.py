@@ -243,7 +243,7 @@ def _apply(x: Array, groups: Segments, present: Array, log: bool) -> Array:
 
 @functools.partial(jax.jit, static_argnames="are_lengths")
 def _sequence_softmax(x: Array, table: Array, are_lengths: bool) -> Array:
-    offsets, bad = _offsets(table, x.shape[0], are_lengths)
+    offsets, bad = _offsets(jnp.asarray(table), x.shape[0], are_lengths)
     bad = bad.any()
     checkify.debug_check(~bad, f"jaxloss: offsets must ascend within [0, {x.shape[0]}]")
     # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.

@@ -27,6 +27,8 @@ def supports(block: Block) -> bool:
 
 
 def gradient(block: Block, frame: Frame, cotangent: Sums) -> Array:
+    if block.scale is not None and cotangent.rest is not None:
+        cotangent = cotangent._replace(rest=cotangent.rest * block.scale)
     pull: Any = jax.tree.map(lambda x: keep(block.live, x), cotangent)
     assert frame.pivot is not None
     if block.form.kind != "logits":
@@ -35,16 +37,14 @@ def gradient(block: Block, frame: Frame, cotangent: Sums) -> Array:
         (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
         return _in_slabs(_of_pivot, block, frame.pivot, at_pivot)
 
-    if block.scale is not None:
-        pull = pull._replace(rest=pull.rest * block.scale)
     # A shift that zeroes any finite entry spares dead rows an operand of their own.
     shift = keep(block.live, frame.shift, float(jnp.finfo(block.dtype).max))
     return _in_slabs(_of_logits, block, frame.pivot, shift, pull)
 
 
 def _of_pivot(block: Block, column: Array, pivot: Array, at_pivot: Array) -> Array:
-    # The product spreads the NaN of an invalid row.
-    return jnp.where(column == pivot, at_pivot, 0 * at_pivot).astype(block.values.dtype)
+    elsewhere = jnp.where(jnp.isnan(at_pivot), at_pivot, 0)  # An invalid row is NaN throughout.
+    return jnp.where(column == pivot, at_pivot, elsewhere).astype(block.values.dtype)
 
 
 @jax.jit

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._core.block import Block
+from jaxloss._core.mesh import shown_sharding
 
 Tree = TypeVar("Tree")
 
@@ -28,7 +29,8 @@ def numbered(block: Block) -> tuple[Block, Array]:
 
     A slice of a full-sized iota fuses, where XLA would store a short iota plus an offset.
     """
-    column = lax.broadcasted_iota(jnp.int32, block.values.shape, block.form.axis)
+    x, axis = block.values, block.form.axis
+    column = lax.broadcasted_iota(jnp.int32, x.shape, axis, out_sharding=shown_sharding(x))
     return dataclasses.replace(block, live=None), column
 
 

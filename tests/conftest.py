@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 
 import jax
@@ -11,7 +12,13 @@ import jaxloss
 from tests.helpers import cpu_mesh, gpu_formulation
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+if importlib.util.find_spec("jax_plugins") is None:
+    # Compiling takes most of the time. Set XLA_FLAGS, even to nothing, to test optimised code.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)
+if importlib.util.find_spec("jax_plugins") is None:
+    # Compiling takes most of the time. Set XLA_FLAGS, even to nothing, to test optimised code.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

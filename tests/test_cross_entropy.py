@@ -10,6 +10,8 @@ from tests import oracle
 from tests.helpers import INF, NAN, close, every_option, f32, loss_and_gradient, problem
 
 label_kinds = pytest.mark.parametrize("soft", [False, True], ids=["hard", "soft"])
+# The other routes run the maths of one of these two.
+both_formulations = pytest.mark.parametrize("loss", ["xla", "sweep"], indirect=True)
 
 
 def check(loss, x, labels, **options):
@@ -19,6 +21,7 @@ def check(loss, x, labels, **options):
     close(gradient, want.gradient)
 
 
+@both_formulations
 @label_kinds
 @pytest.mark.parametrize(
     ("shape", "axis"),
@@ -47,6 +50,7 @@ def test_paddles_largest_shape():
     check(jaxloss.cross_entropy, *problem((1023, 38512)), reduction="sum")
 
 
+@both_formulations
 @pytest.mark.parametrize(
     "name",
     ["mask", "weights", "class_weights", "label_smoothing", "softcap", "temperature", "z_loss"],

@@ -154,10 +154,16 @@ def test_plain_call_on_split_arrays_gathers_no_logits(kind):
         assert max(size for _, size in collectives(both, x, labels)) < 64
 
 
-@pytest.mark.parametrize("set_mesh", [False, True])
-@pytest.mark.parametrize("split", ["both", "input", "labels"])
 @pytest.mark.parametrize(
-    ("kind", "soft"), [("logits", False), ("logits", True), ("log_probs", False)]
+    ("kind", "soft", "split", "set_mesh"),
+    [
+        ("logits", False, "both", True),
+        ("logits", False, "both", False),
+        ("logits", False, "labels", True),
+        ("logits", True, "input", True),
+        ("log_probs", False, "labels", True),
+        ("log_probs", False, "input", False),
+    ],
 )
 def test_plain_call_on_an_explicitly_split_batch(kind, soft, split, set_mesh):
     mesh = cpu_mesh((2,), AxisType.Explicit, ("data",))

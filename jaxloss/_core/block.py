@@ -195,7 +195,7 @@ def with_pivot(sums: Sums, block: Block, frame: Frame, pick: Pick) -> Sums:
 
 
 def block_sums(block: Block, frame: Frame, pick: Pick) -> Sums:
-    """The definition of the statistics. Every derivative is taken from this function."""
+    """The definition of the statistics, which faster routes and their derivatives must match."""
     block = widened(block)
     terms = class_terms(block, columns(block.values, block.form.axis), frame.pivot, frame.shift)
     sums = jax.tree.map(lambda x: x.sum(block.form.axis, keepdims=True), terms)

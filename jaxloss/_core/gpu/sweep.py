@@ -128,14 +128,18 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
     metrics need in the same kernel as the sums.
     """
     block = blocks.widened(block)
-    frame = blocks.find_frame(block, _find_peak)
     slabs, axis = list(_slabs(block)), block.form.axis
+    frame = None
+    if block.soft is not None or block.form.peaks:
+        frame = blocks.find_frame(block, _find_peak)
+    pivot = block.label if frame is None else frame.pivot
 
     def across(shift: Array) -> Sums:
-        terms = [_class_terms(slab, column, frame.pivot, shift) for slab, column in slabs]
+        terms = [_class_terms(slab, column, pivot, shift) for slab, column in slabs]
         return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
 
     if block.soft is not None:
+        assert frame is not None
         sums = jax.tree.map(lambda x: x.sum(axis, keepdims=True), across(frame.shift))
     else:
         entries = [blocks.keep(slab.real, slab.values, -jnp.inf) for slab, _ in slabs]
@@ -147,5 +151,5 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
         state = _Partial(across(shift), twin if block.form.spread else shift, block.scale)
         unit = jax.tree.map(lambda _: 0, state)._replace(shift=jnp.finfo(block.dtype).min)
         sums, shift, _ = _reduce(state, unit, _merge, axis)
-        frame = frame._replace(shift=blocks.keep(block.live, shift))
+        frame = Frame(blocks.keep(block.live, shift), pivot, frame.peak if frame else None, None)
     return frame, blocks.with_pivot(sums, block, frame, blocks.pick_by_gather)

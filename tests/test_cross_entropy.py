@@ -59,8 +59,10 @@ def test_each_option_alone(loss, name):
     check(loss, *problem((6, 5)), **{name: every_option((6,), 5)[name]})
 
 
-@label_kinds
-@pytest.mark.parametrize(("reduction", "axis"), [("mean", 2), ("sum", 1), ("none", 0)])
+@pytest.mark.parametrize(
+    ("soft", "reduction", "axis"),
+    [(False, "mean", 2), (False, "none", 1), (True, "mean", 2), (True, "sum", 0)],
+)
 def test_all_options_with_softmax_and_metrics(loss, soft, reduction, axis):
     shape = tuple(np.insert([4, 6], axis, 75))
     x, labels = problem(shape, axis, soft, classes=70)

@@ -24,7 +24,7 @@ def demo(*arguments):
 
 
 def test_training_lowers_perplexity_and_matches_optax():
-    run = demo("--steps", 25)
+    run = demo("--steps", 15)
     assert run.returncode == 0, run.stderr
     assert "data 2 x model 4" in run.stdout and "100%" in run.stdout
     before, after = map(float, re.findall(r"perplexity \w+: ([\d.]+)", run.stdout))

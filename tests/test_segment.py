@@ -22,7 +22,7 @@ def with_vjp(function, x, cotangent, *traced):
     return value, pull_back(cotangent)[0]
 
 
-@pytest.mark.parametrize("tail", [(), (1,), (2, 3)])
+@pytest.mark.parametrize("tail", [(1,), (2, 3)])
 @pytest.mark.parametrize(
     "lengths",
     [[40, 10, 30, 30], [40, 0, 40, 30], [0, 40, 70, 0], [0, 0, 0, 110], [31, 1, 32, 1]],

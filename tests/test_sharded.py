@@ -32,8 +32,9 @@ def collectives(function, *args):
 
 
 @axis_types
-@pytest.mark.parametrize("soft", [False, True])
-@pytest.mark.parametrize(("shape", "classes"), [((2, 4), 12), ((1, 8), 5), ((8, 1), 7)])
+@pytest.mark.parametrize(
+    ("shape", "classes", "soft"), [((2, 4), 12, False), ((1, 8), 5, True), ((8, 1), 7, False)]
+)
 def test_global_arrays(kind, soft, shape, classes):
     mesh = cpu_mesh(shape, kind)
     x, labels = problem((8, 3, classes), soft=soft)

@@ -12,9 +12,13 @@ from jax.experimental import checkify
 
 import jaxloss
 from tests import oracle
-from tests.helpers import close, f32, problem
+from tests.helpers import close, cpu_mesh, f32, problem
 
 X, Y = problem((4, 3))
+
+
+def sharded(x, labels):
+    return jaxloss.sharded_cross_entropy(x, labels, mesh=cpu_mesh())
 
 
 @pytest.mark.parametrize(
@@ -101,6 +105,8 @@ def test_traced_options_out_of_range_give_nan(options):
     ("function", "good", "bad", "message"),
     [
         (jaxloss.cross_entropy, Y, [0, 3, -1, -100], r"2 labels lie outside \[0, 3\)"),
+        (jax.grad(jaxloss.cross_entropy), Y, [0, 0, 0, 3], "1 labels lie outside"),
+        (jax.grad(sharded), Y, [0, 0, 0, 3], "1 labels lie outside"),
         (jaxloss.sequence_softmax, [0, 4], [0, 5], "offsets must ascend"),
     ],
 )

@@ -52,7 +52,9 @@ def test_transforms_agree_with_eager_calls(name):
 
     def check(function):
         for got, wanted in zip(jax.jit(function)(X, Y), want, strict=True):
-            close(got, wanted, atol=1e-6 * np.abs(wanted).max())
+            # A softmax's gradient is a difference of terms up to 8 times its largest entry, and
+            # their last 3 units vary with the back end and with the order of a GPU's atomics.
+            close(got, wanted, atol=8 * 3 * 2.0**-23 * np.abs(wanted).max())
 
     check(jax.vmap(both))
     check(lambda *xy: lax.map(lambda p: jax.value_and_grad(jax.checkpoint(scalar(name)))(*p), xy))

@@ -1,6 +1,6 @@
 """The gradient of a block's sums in its values, laid out for XLA's GPU back end.
 
-It is written out, because the selects in JAX's transpose of `block_sums` cost a tenth more.
+It is written out, because the selects in JAX's transpose of `block_sums` cost up to a tenth more.
 It is also formed in slabs: a thread then takes four entries from each, where with only four in
 all it would wait on memory.
 """

@@ -16,9 +16,6 @@ if importlib.util.find_spec("jax_plugins") is None:
     # Compiling takes most of the time. Set XLA_FLAGS, even to nothing, to test optimised code.
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)
-if importlib.util.find_spec("jax_plugins") is None:
-    # Compiling takes most of the time. Set XLA_FLAGS, even to nothing, to test optimised code.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 

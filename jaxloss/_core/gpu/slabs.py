@@ -1,16 +1,13 @@
 """Cutting a block into slabs, so that one GPU thread works on an entry of each."""
 
 import dataclasses
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._core.block import Block
-from jaxloss._core.mesh import shown_sharding
-
-Tree = TypeVar("Tree")
+from jaxloss._core.mesh import Tree, shown_sharding
 
 VECTOR = 4  # Entries that XLA loads in one instruction.
 

@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 INF, NAN = np.inf, np.nan
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+
+axis_types = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
 
 
 def f32(x):
@@ -21,9 +25,23 @@ def close(got, want, rtol=1e-5, atol=1e-6):
     np.testing.assert_allclose(got, want, rtol=rtol, atol=atol, equal_nan=False)
 
 
-def cpu_mesh(shape=(2, 4), kind=AxisType.Auto, names=("data", "model")):
-    devices = jax.devices("cpu")[: np.prod(shape)]
-    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=devices)
+def cpu_mesh(shape=(2, 4), kind=AUTO, names=None):
+    """`kind` is one axis type, or a tuple with one for each axis."""
+    names = names or (("data", "seq", "model") if len(shape) == 3 else ("data", "model"))
+    kinds = kind if isinstance(kind, tuple) else (kind,) * len(shape)
+    return jax.make_mesh(shape, names, kinds, devices=jax.devices("cpu")[: np.prod(shape)])
+
+
+def place(mesh, x, *spec):
+    return jax.device_put(x, NamedSharding(mesh, P(*spec)))
+
+
+def in_context(mesh, wanted):
+    return jax.set_mesh(mesh) if wanted else contextlib.nullcontext()
+
+
+def compiled(function, *args):
+    return jax.jit(function).lower(*args).compile()
 
 
 def loss_and_gradient(function, x, *args, **options):

@@ -19,11 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloss._core.mesh import shown_sharding
+from jaxloss._core.layout import follow, shown_sharding
 from jaxloss._core.numerics import compute_type, log_probability, tanh, times
 
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
-Pick: TypeAlias = Callable[[Array, Array, int], Array]
 
 _FAR_BELOW = -1e30
 
@@ -37,6 +36,7 @@ class Form:
     softcap: float | None
     spread: bool
     peaks: bool
+    softmax: bool  # Dead rows have one too, so they come alive unless they are broken.
 
 
 @jax.tree_util.register_dataclass
@@ -72,6 +72,8 @@ class Frame(NamedTuple):
     pivot: Array | None
     peak: Peak | None
     soft_peak: Peak | None
+    pivot_logit: Array | None = None  # If the block chose its pivot, as with soft labels.
+    broken: Array | None = None  # A score is NaN or +inf. Known only if the softmax is wanted.
 
 
 class Sums(NamedTuple):
@@ -90,7 +92,7 @@ class Sums(NamedTuple):
 def columns(x: Array, axis: int) -> Array:
     """0, 1, 2, ... along `axis`, shaped to broadcast against `x`."""
     shape = [size if i == axis else 1 for i, size in enumerate(x.shape)]
-    return lax.broadcasted_iota(jnp.int32, shape, axis)
+    return follow(lax.broadcasted_iota(jnp.int32, shape, axis), x)
 
 
 def keep(where: Array | None, x: Array, other: float = 0) -> Array:
@@ -156,50 +158,66 @@ def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) 
     return terms
 
 
-def pick_by_mask(x: Array, column: Array, axis: int) -> Array:
-    """`x` at `column`. Its transpose is a select, which fuses and shards; a gather's is not."""
-    return jnp.where(columns(x, axis) == column, x, 0).sum(axis, keepdims=True)
+def look_up(table: Array, column: Array) -> Array:
+    return table.at[column].get(mode="clip", out_sharding=shown_sharding(column))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def pick_by_gather(x: Array, column: Array, axis: int) -> Array:
-    """`pick_by_mask` for a column in range, without reading the rest of `x`."""
+def pick(x: Array, column: Array, axis: int) -> Array:
+    """`x` at `column`, clipped into range, without reading the rest of `x`."""
     column = jnp.clip(column, 0, x.shape[axis] - 1)
     if x.shape[:axis] + x.shape[axis + 1 :] != column.shape[:axis] + column.shape[axis + 1 :]:
         # One row for all, as class weights are.
-        return x.reshape(-1).at[column].get(mode="clip", out_sharding=shown_sharding(column))
+        return look_up(x.reshape(-1), column)
     return jnp.take_along_axis(x, column, axis, mode="clip")
 
 
-@pick_by_gather.defjvp
+@pick.defjvp
 def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """A masked sum, whose transpose is a select that fuses. A gather's is a scatter."""
     x, column = primals
-    return pick_by_gather(x, column, axis), pick_by_mask(tangents[0], column, axis)
+    tangent = keep(columns(x, axis) == column, tangents[0]).sum(axis, keepdims=True)
+    return pick(x, column, axis), tangent
 
 
-def with_pivot(sums: Sums, block: Block, frame: Frame, pick: Pick) -> Sums:
-    """Completes the class sums of a widened block with the pivot's, and zeroes dead rows."""
-    pivot, axis = frame.pivot, block.form.axis
+def _pivot_terms(entries: Any, held: Array, shift: Array, form: Form) -> tuple[Array, Array, Array]:
+    """The gap, the mass and the count of those `entries` that are `held` pivots."""
+    values, soft, class_weights = jax.tree.map(functools.partial(keep, held), entries)
+    mass = count = held.astype(values.dtype)
+    for factor in (soft, class_weights):
+        mass = mass if factor is None else mass * factor
+    gap = keep(held, score(values, form) - shift)
+    return gap, mass if soft is None else _frozen_at_infinity(mass, gap), count
+
+
+def with_pivot(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums:
+    """Completes the class sums of a widened block with the pivot's, and zeroes dead rows.
+
+    A `masked` pivot is one more sum over all classes, so that its derivative needs nothing from
+    another device that shares the class axis. Otherwise it is looked up.
+    """
+    pivot, form, axis = frame.pivot, block.form, block.form.axis
     if pivot is not None:
-        real = block.values.shape[axis] if block.real is None else block.real.sum(dtype=jnp.int32)
-        held = keep(block.live, (pivot >= 0) & (pivot < real), False)
-        mass = held.astype(block.dtype)
-        for factor in (block.soft, block.class_weights):
-            if factor is not None:
-                mass *= keep(held, pick(factor, pivot, axis))
-        value = keep(held, pick(block.values, pivot, axis))
-        gap = keep(held, score(value, block.form) - frame.shift)
-        mass = mass if block.soft is None else _frozen_at_infinity(mass, gap)
-        sums = sums._replace(gap=gap, pivot_mass=mass, held=held.astype(block.dtype))
+        entries = (block.values, block.soft, block.class_weights)
+        if masked:
+            held = keep(block.real, columns(block.values, axis) == pivot, False)
+        else:
+            width = block.values.shape[axis]
+            real = width if block.real is None else block.real.sum(dtype=jnp.int32)
+            held = (pivot >= 0) & (pivot < real)
+            entries = jax.tree.map(lambda x: pick(x, pivot, axis), entries)
+        terms = _pivot_terms(entries, keep(block.live, held, False), frame.shift, form)
+        gap, mass, count = (x.sum(axis, keepdims=True) if masked else x for x in terms)
+        sums = sums._replace(gap=gap, pivot_mass=mass, held=count)
     return jax.tree.map(lambda x: keep(block.live, x), sums)
 
 
-def block_sums(block: Block, frame: Frame, pick: Pick) -> Sums:
+def block_sums(block: Block, frame: Frame, *, masked: bool) -> Sums:
     """The definition of the statistics, which faster routes and their derivatives must match."""
     block = widened(block)
     terms = class_terms(block, columns(block.values, block.form.axis), frame.pivot, frame.shift)
     sums = jax.tree.map(lambda x: x.sum(block.form.axis, keepdims=True), terms)
-    return with_pivot(sums, block, frame, pick)
+    return with_pivot(sums, block, frame, masked=masked)
 
 
 def find_peak(x: Array, block: Block) -> Peak:
@@ -217,7 +235,10 @@ def find_frame(block: Block, peak_of: Callable[[Array, Block], Peak] = find_peak
     else:
         shift, pivot = jnp.zeros_like(peak.value), block.label
     soft_peak = peak_of(block.soft, block) if form.peaks and block.soft is not None else None
-    return Frame(shift, pivot, peak if form.peaks else None, soft_peak)
+    chosen = form.kind == "logits" and block.soft is not None
+    return Frame(
+        shift, pivot, peak if form.peaks else None, soft_peak, peak.value if chosen else None
+    )
 
 
 def rebase(sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None) -> Sums:

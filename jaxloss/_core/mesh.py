@@ -1,4 +1,4 @@
-"""Mesh axis names, packed collectives and what an array's type says about its sharding."""
+"""Mesh axis names, and the collectives over them inside a `shard_map`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -6,7 +6,6 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 AxisName: TypeAlias = str | Sequence[str] | None
 Axes: TypeAlias = tuple[str, ...]
@@ -30,15 +29,42 @@ def check_disjoint(vocab_axes: Axes, batch_axes: Axes) -> None:
         )
 
 
-def bound_size(name: str, axes: Axes) -> int:
-    """The number of shards over `axes`, which an enclosing `shard_map` must bind."""
+def bound_axes(name: str, value: AxisName) -> Axes:
+    """Axis names that an enclosing `shard_map` must bind."""
+    axes = axis_names(name, value)
     try:
-        return lax.axis_size(axes) if axes else 1
+        bound_size(axes)
     except NameError:
+        if bound := jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError(
+                f"{name}={value!r} must be among the axes {bound} of the enclosing jax.shard_map"
+            ) from None
         raise ValueError(
-            f"{name}={axes!r} is not bound by an enclosing jax.shard_map; check the name, "
-            "or call sharded_cross_entropy(..., mesh=mesh) on global arrays"
+            f"{name}={value!r} is not bound by an enclosing jax.shard_map; on global arrays "
+            "leave it out, or for logits call sharded_cross_entropy(..., mesh=mesh)"
         ) from None
+    return axes
+
+
+def bound_size(axes: Axes) -> int:
+    return lax.axis_size(axes) if axes else 1
+
+
+def shard_start(size: int, axes: Axes) -> Array:
+    """The global index of this shard's first entry, where each shard holds `size`."""
+    return jnp.asarray((lax.axis_index(axes) if axes else 0) * size, jnp.int32)
+
+
+def check_split(name: str, axes: Axes, what: str, arrays: Any) -> None:
+    """Raises if `check_vma` shows that the shards of one of `axes` hold copies of `arrays`."""
+    held = _varying([x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)])
+    for axis in axes:
+        # An axis index varies only where JAX tracks such things.
+        if axis not in held and bound_size((axis,)) > 1 and _varying(lax.axis_index(axis)):
+            raise ValueError(
+                f"{name} names {axis!r}, but every shard of it holds the same {what}, which would "
+                f"count {bound_size((axis,))} times; split them in in_specs, or drop the name"
+            )
 
 
 def packed(collective: Callable[[Array, Axes], Array], tree: Tree, axes: Axes) -> Tree:
@@ -54,7 +80,7 @@ def vary_alike(tree: Tree) -> Tree:
 
     A custom derivative rule given such inputs needs no collective: JAX transposes these casts.
     """
-    axes = frozenset().union(*map(_varying, jax.tree.leaves(tree)))
+    axes = _varying(tree)
 
     def cast(x: Array) -> Array:
         missing = tuple(sorted(axes - _varying(x)))
@@ -63,39 +89,6 @@ def vary_alike(tree: Tree) -> Tree:
     return jax.tree.map(cast, tree)
 
 
-def split_alike(tree: Tree) -> Tree:
-    """Gives leaves of one rank a common layout over Explicit axes, wherever they are not size 1.
-
-    A custom derivative rule must return gradients laid out as its inputs are.
-    """
-    split = list(filter(None, map(shown_sharding, jax.tree.leaves(tree))))
-    if not split:
-        return tree
-    common = [
-        next(filter(None, entries), None) for entries in zip(*(s.spec for s in split), strict=True)
-    ]
-
-    def place(x: Array) -> Array:
-        spec = (None if size == 1 else entry for size, entry in zip(x.shape, common, strict=False))
-        return jax.sharding.reshard(x, NamedSharding(split[0].mesh, PartitionSpec(*spec)))
-
-    return jax.tree.map(place, tree)
-
-
-def shown_sharding(x: Array) -> NamedSharding | None:
-    """The `out_sharding` for a result laid out as `x` is; None unless Explicit axes split it."""
-    sharding = jax.typeof(x).sharding
-    return sharding if any(sharding.spec) else None
-
-
-def _varying(x: Array) -> frozenset[Any]:
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def may_be_split(x: Array, axis: int) -> bool:
-    """Whether the compiler may hold `axis` of `x` on several devices."""
-    sharding = jax.typeof(x).sharding
-    mesh = sharding.mesh
-    kinds = zip(mesh.axis_sizes, mesh.axis_types, strict=True)
-    hidden = any(size > 1 and kind == AxisType.Auto for size, kind in kinds)
-    return hidden or sharding.spec[axis] is not None
+def _varying(tree: Any) -> frozenset[Any]:
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(*(t.manual_axis_type.varying for t in types))

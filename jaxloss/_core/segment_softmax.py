@@ -46,9 +46,10 @@ def _log_softmax_forward(
     distance, largest = _distances(x, segments)
     # The 1 of each maximum is counted apart, so that it does not absorb a tiny remainder.
     top = (distance == 0).astype(x.dtype)
-    excess = segments.sum(jnp.exp(distance) - top) + jnp.maximum(segments.sum(top) - 1, 0)
+    occupied = largest != -jnp.inf
+    excess = segments.sum(jnp.exp(distance) - top) + (segments.sum(top) - occupied.astype(x.dtype))
     log_p = jnp.where(x == -jnp.inf, -jnp.inf, distance - segments.spread(jnp.log1p(excess)))
-    return log_p, (log_p, largest != -jnp.inf, segments)
+    return log_p, (log_p, occupied, segments)
 
 
 def _log_softmax_backward(

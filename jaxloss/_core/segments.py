@@ -5,6 +5,7 @@ updates of a long segment, and in float32 a million values of 0.1 add up to 1009
 cell of a scatter receives more than a few hundred updates.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxloss._core.mesh import Axes, shard_start
+from jaxloss._core.parts import Part
 
 _BLOCK = 32  # Also the bits in a word of `_run_numbers`.
 _SLOT = 64  # Entries for each slot of a long unsorted segment.
@@ -23,10 +27,11 @@ class _Operation(NamedTuple):
     dense: Callable[..., Array]
     segment: Callable[..., Array]
     update: str
+    collective: Callable[..., Array]
 
 
-_SUM = _Operation(0, jnp.sum, jax.ops.segment_sum, "add")
-_MAX = _Operation(-np.inf, jnp.max, jax.ops.segment_max, "max")
+_SUM = _Operation(0, jnp.sum, jax.ops.segment_sum, "add", lax.psum)
+_MAX = _Operation(-np.inf, jnp.max, jax.ops.segment_max, "max", lax.pmax)
 
 
 class Slots(NamedTuple):
@@ -36,19 +41,18 @@ class Slots(NamedTuple):
     segment: Array  # Of each slot, ascending.
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Segments:
-    """Which of `count` segments each entry along axis 0 belongs to; id `count` is none."""
+    """Which of `count` segments each entry along axis 0 belongs to; id `count` is none.
 
-    def __init__(self, ids: Array, count: int, slots: Slots | None = None) -> None:
-        self.ids, self.count, self.slots = ids, count, slots
+    Sums and maxima take in the entries of all shards over `axes`.
+    """
 
-    def tree_flatten(self) -> tuple[tuple[Array, Slots | None], int]:
-        return (self.ids, self.slots), self.count
-
-    @classmethod
-    def tree_unflatten(cls, count: int, children: Any) -> "Segments":
-        return cls(children[0], count, children[1])
+    ids: Array
+    slots: Slots | None
+    count: int = dataclasses.field(metadata={"static": True})
+    axes: Axes = dataclasses.field(metadata={"static": True})
 
     def inside(self) -> Array:
         return self.ids < self.count
@@ -67,11 +71,13 @@ class Segments:
 
     def _reduce(self, operation: _Operation, x: Array) -> Array:
         if self.count == 0:
-            return x[:0]
-        if self.slots is None:
-            return _reduce_runs(operation, x, self.ids, self.count)
-        partial = operation.segment(x, self.slots.of_entry, self.slots.segment.shape[0])
-        return _reduce_runs(operation, partial, self.slots.segment, self.count)
+            table = x[:0]
+        elif self.slots is None:
+            table = _reduce_runs(operation, x, self.ids, self.count)
+        else:
+            partial = operation.segment(x, self.slots.of_entry, self.slots.segment.shape[0])
+            table = _reduce_runs(operation, partial, self.slots.segment, self.count)
+        return operation.collective(table, self.axes) if self.axes else table
 
 
 def leading(x: Any, rank: int) -> Any:
@@ -79,21 +85,27 @@ def leading(x: Any, rank: int) -> Any:
     return x.reshape(x.shape + (1,) * (rank - x.ndim))
 
 
-def from_ids(ids: Array, count: int, *, are_sorted: bool) -> Segments:
+def from_ids(ids: Array, count: int, part: Part, *, are_sorted: bool) -> Segments:
     """Segments from int32 ids in `[-1, count]`. The order affects speed and rounding only."""
-    ids = jnp.where(ids < 0, count, ids)
-    if are_sorted or count == 0 or ids.shape[0] <= _SLOT:
-        return Segments(ids, count)
-    return Segments(ids, count, _make_slots(ids, count))
+    return _group(jnp.where(ids < 0, count, ids), count, part, are_sorted)
 
 
-def from_offsets(offsets: Array, size: int) -> Segments:
+def from_offsets(offsets: Array, size: int, part: Part) -> Segments:
     """The spans between ascending offsets. Empty ones are dropped, which renumbers the rest."""
-    count = offsets.shape[0] - 1
+    count, first = offsets.shape[0] - 1, shard_start(size, part.axes)
     starts = jnp.where(offsets[:-1] < offsets[1:], offsets[:-1], -1)
-    position = jnp.arange(size, dtype=jnp.int32)
+    position = first + jnp.arange(size, dtype=jnp.int32)
     inside = (position >= offsets[0]) & (position < offsets[-1])
-    return Segments(jnp.where(inside, _run_numbers(starts, size), count), count)
+    ids = _run_numbers(starts - first, size)
+    if part.axes:
+        ids += ((starts >= 0) & (starts < first)).sum(dtype=jnp.int32)
+    return _group(jnp.where(inside, ids, count), count, part, are_sorted=True)
+
+
+def _group(ids: Array, count: int, part: Part, are_sorted: bool) -> Segments:
+    # The compiler would gather split entries to cut them into blocks. Slots need no cut.
+    dealt = ids.shape[0] >= _BLOCK if part.hidden else not are_sorted and ids.shape[0] > _SLOT
+    return Segments(ids, _make_slots(ids, count) if dealt and count else None, count, part.axes)
 
 
 def _look_up(table: Array, ids: Array) -> Array:
@@ -111,9 +123,9 @@ def _run_numbers(starts: Array, size: int) -> Array:
     words = jax.ops.segment_sum(bits, starts // _BLOCK, -(-size // _BLOCK))
     counts = lax.population_count(words).astype(jnp.int32)
     before = jnp.cumsum(counts, dtype=jnp.int32) - counts
-    shifts = jnp.arange(_BLOCK - 1, -1, -1, dtype=jnp.uint32)
-    within = lax.population_count(words[:, None] << shifts[None, :]).astype(jnp.int32)
-    return (before[:, None] + within - 1).reshape(-1)[:size]
+    word, bit = divmod(jnp.arange(size, dtype=jnp.uint32), np.uint32(_BLOCK))
+    within = lax.population_count(_look_up(words, word) << (np.uint32(_BLOCK - 1) - bit))
+    return _look_up(before, word) + within.astype(jnp.int32) - 1
 
 
 def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Array:

@@ -10,72 +10,110 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._core import block as blocks
-from jaxloss._core.block import Block, Frame, Pick, Sums
+from jaxloss._core.block import Block, Frame, Sums, keep
 from jaxloss._core.gpu import gradient, sweep
-from jaxloss._core.mesh import may_be_split, split_alike, vary_alike
+from jaxloss._core.layout import Parts, follow, shown_layout
+from jaxloss._core.mesh import vary_alike
 from jaxloss._core.numerics import poison
+from jaxloss._core.shards import Route, Shards, count_parts, measure, measure_parts, shown_shards
 
 IMPLEMENTATIONS = (None, "xla", "autodiff")
 
 
-def summarise(block: Block, implementation: str | None) -> tuple[Frame, Sums]:
-    """The frame and the differentiable sums of a block. It uses no collective."""
-    block = vary_alike(split_alike(block))
-    frozen = lax.stop_gradient(block)
-    if implementation == "autodiff":
-        frame = blocks.find_frame(frozen)
-        return frame, blocks.block_sums(block, frame, blocks.pick_by_mask)
-    # Slices and gathers along a split axis would move the logits between devices.
-    split = may_be_split(block.values, block.form.axis)
-    pick = blocks.pick_by_mask if split else blocks.pick_by_gather
-    frame, sums = _by_platform(
-        pick, sweep.sweep if sweep.supports(block) else None, _two_passes, frozen
-    )
-    return frame, _with_vjp(pick, block, frame, sums)
+def summarise(
+    block: Block, implementation: str | None, shards: Shards | None = None
+) -> tuple[Block, Frame, Sums]:
+    """The frame and the differentiable sums of a block, found on `shards` if they are given.
+
+    The block comes back too, as the one from which to form the softmax.
+    """
+    block = vary_alike(jax.tree.map(lambda x: follow(x, block.values), block))
+    autodiff = implementation == "autodiff"
+    # XLA rejects a `shard_map` whose operands are all empty.
+    shards = None if autodiff or block.values.size == 0 else shards or shown_shards(block)
+    parts = None if autodiff else count_parts(block, shards)
+    route: Route
+    if shards is None:
+        route = functools.partial(_in_parts, parts)
+    else:
+        route = functools.partial(measure, functools.partial(_in_parts, 1), shards)
+
+    if block.form.softmax:
+        block, frame, sums = _revive(route, block)
+    else:
+        frame, sums = route(lax.stop_gradient(block))
+    if autodiff:
+        return block, frame, _definition(None, frame, block)
+    return block, frame, _with_vjp(parts, block, frame, sums)
 
 
-def _by_platform(
-    pick: Pick,
-    on_gpu: Callable[..., Any] | None,
-    portable: Callable[..., Any],
-    block: Block,
-    *args: Any,
-) -> Any:
-    portable = functools.partial(portable, pick)
-    if on_gpu is None or pick is blocks.pick_by_mask:
-        return portable(block, *args)
-    return lax.platform_dependent(block, *args, cuda=on_gpu, default=portable)
+def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
+    """Measures every row, and leaves dead only those that would spoil the gradient."""
+    assert block.live is not None
+    everything = dataclasses.replace(block, live=jnp.ones_like(block.live))
+    frame, sums = route(lax.stop_gradient(everything))
+    assert sums.rest is not None and sums.gap is not None
+    broken = jnp.isnan(sums.rest) | jnp.isnan(sums.gap)
+    live = block.live | ~broken
+    frame = frame._replace(shift=keep(live, frame.shift), broken=broken)
+    # Two gradients reach the logits, and must be added before they are rounded.
+    block = dataclasses.replace(blocks.widened(block), live=live)
+    return block, frame, jax.tree.map(lambda x: keep(live, x), sums)
 
 
-def _two_passes(pick: Pick, block: Block) -> tuple[Frame, Sums]:
+def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
+    if on_gpu is None:
+        return portable(*args)
+    return lax.platform_dependent(*args, cuda=on_gpu, default=portable)
+
+
+def _in_parts(parts: Parts, block: Block) -> tuple[Frame, Sums]:
+    on_gpu: Route | None = None
+    if parts == 1 and sweep.supports(block, parts):
+        on_gpu = sweep.sweep
+    elif parts is not None and sweep.supports(block, parts) and not any(shown_layout(block.values)):
+        # JAX cannot batch a collective of arrays that Explicit axes split.
+        on_gpu = functools.partial(measure_parts, sweep.sweep, parts)
+    return _by_platform(on_gpu, functools.partial(_two_passes, parts), block)
+
+
+def _two_passes(parts: Parts, block: Block) -> tuple[Frame, Sums]:
     """Maximum, then sums. On a CPU, XLA reuses these exponentials for the gradient, in place."""
     frame = blocks.find_frame(block)
-    return frame, blocks.block_sums(block, frame, pick)
+    return frame, _definition(parts, frame, block)
+
+
+def _definition(parts: Parts, frame: Frame, block: Block) -> Sums:
+    return blocks.block_sums(block, frame, masked=parts != 1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_vjp(pick: Pick, block: Block, frame: Frame, sums: Sums) -> Sums:
+def _with_vjp(parts: Parts, block: Block, frame: Frame, sums: Sums) -> Sums:
     """Returns `sums`, differentiated as `block_sums` is. Only the inputs are saved."""
     return sums
 
 
-def _forward(pick: Pick, block: Block, frame: Frame, sums: Sums) -> tuple[Sums, Any]:
-    return _with_jvp(pick, block, frame, sums), (block, frame)
+def _forward(parts: Parts, block: Block, frame: Frame, sums: Sums) -> tuple[Sums, Any]:
+    return _with_jvp(parts, block, frame, sums), (block, frame)
 
 
-def _backward(pick: Pick, saved: tuple[Block, Frame], cotangent: Sums) -> tuple[Block, None, None]:
+def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, None]:
     block, frame = saved
-    on_gpu = gradient.gradient if gradient.supports(block) else None
-    values = _by_platform(pick, on_gpu, _values_gradient, block, frame, cotangent)
-    return dataclasses.replace(_pull_back(pick, block, frame, cotangent), values=values), None, None
+    on_gpu = (
+        functools.partial(gradient.gradient, parts) if gradient.supports(block, parts) else None
+    )
+    portable = functools.partial(_values_gradient, parts)
+    values = _by_platform(on_gpu, portable, block, frame, cotangent)
+    others = _pull_back(parts, block, frame, cotangent)
+    return dataclasses.replace(others, values=values), None, None
 
 
-def _pull_back(pick: Pick, block: Block, frame: Frame, cotangent: Sums) -> Block:
-    return jax.vjp(lambda b: blocks.block_sums(b, frame, pick), block)[1](cotangent)[0]
+def _pull_back(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Block:
+    return jax.vjp(functools.partial(_definition, parts, frame), block)[1](cotangent)[0]
 
 
-def _values_gradient(pick: Pick, block: Block, frame: Frame, cotangent: Sums) -> Array:
-    values = _pull_back(pick, block, frame, cotangent).values
+def _values_gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
+    values = _pull_back(parts, block, frame, cotangent).values
     if cotangent.rest is None and cotangent.gap is not None:
         # With no normaliser, the NaN of an invalid row would reach one entry at most.
         return poison(values, jnp.isnan(cotangent.gap))
@@ -86,13 +124,13 @@ _with_vjp.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_jvp(pick: Pick, block: Block, frame: Frame, sums: Sums) -> Sums:
+def _with_jvp(parts: Parts, block: Block, frame: Frame, sums: Sums) -> Sums:
     """Second derivatives differentiate the forward rule, where the sums would look constant."""
     return sums
 
 
 @_with_jvp.defjvp
-def _tangent(pick: Pick, primals: tuple[Block, Frame, Sums], tangents: Any) -> tuple[Sums, Sums]:
+def _tangent(parts: Parts, primals: tuple[Block, Frame, Sums], tangents: Any) -> tuple[Sums, Sums]:
     block, frame, sums = primals
-    _, tangent = jax.jvp(lambda b: blocks.block_sums(b, frame, pick), (block,), (tangents[0],))
-    return _with_jvp(pick, block, frame, sums), tangent
+    _, tangent = jax.jvp(functools.partial(_definition, parts, frame), (block,), (tangents[0],))
+    return _with_jvp(parts, block, frame, sums), tangent

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 
 from jaxloss._core import checks
 from jaxloss._core.block import keep
+from jaxloss._core.faults import report
+from jaxloss._core.layout import follow
 
 
 class Targets(NamedTuple):
@@ -93,14 +94,17 @@ def make_targets(
     mask: Array | None,
     weights: Array | None,
     *,
-    batch: tuple[int, ...],
+    values: Array,
     axis: int,
     classes: int,
     ignore_index: int | None,
 ) -> Targets:
+    """The targets for `values`, laid out on the mesh as those are."""
+    batch = values.shape[:axis] + values.shape[axis + 1 :]
+
     def per_row(x: Array) -> Array:
         x = x.squeeze(axis) if x.ndim > len(batch) else x
-        return jnp.expand_dims(jnp.broadcast_to(x, batch), axis)
+        return follow(jnp.expand_dims(jnp.broadcast_to(x, batch), axis), values)
 
     kept = per_row(jnp.asarray(True) if mask is None else mask.astype(bool))
     if checks.is_integer(labels):
@@ -108,13 +112,9 @@ def make_targets(
         kept &= ~_ignored(labels, ignore_index)
         label = checks.saturate(labels, classes)
         invalid = kept & _out_of_range(label, classes)
-        checkify.debug_check(
-            ~invalid.any(),
-            f"jaxloss: {{}} labels lie outside [0, {classes}) and are not ignored",
-            invalid.sum(),
-        )
+        report(invalid, f"{{}} labels lie outside [0, {classes}) and are not ignored")
         targets = Targets(keep(kept & ~invalid, label), None, kept, invalid, None)
     else:
-        soft = labels if mask is None else keep(kept, labels)
+        soft = keep(None if mask is None else kept, follow(labels, values))
         targets = Targets(None, soft, kept, jnp.zeros_like(kept), None)
     return targets._replace(weights=None if weights is None else keep(kept, per_row(weights)))

@@ -1,24 +1,29 @@
-"""The jitted path of every loss over a dense class axis, on one device or on one shard."""
+"""The jitted path of every loss over a dense class axis, on global arrays or on one shard."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.experimental import checkify
+from jax import Array
 
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Form, Frame, keep
 from jaxloss._core.checks import SCALAR_RANGES
+from jaxloss._core.faults import report
+from jaxloss._core.layout import follow, mesh_of, on_mesh, place, shown_layout, whole
 from jaxloss._core.merge import merge
+from jaxloss._core.mesh import bound_size, shard_start
 from jaxloss._core.metrics import Metrics
 from jaxloss._core.numerics import compute_type, poison
 from jaxloss._core.objective import Objective, objective
 from jaxloss._core.reduction import Rows, reduce_rows
+from jaxloss._core.shards import split_classes
 from jaxloss._core.statistics import summarise
 from jaxloss._core.targets import Targets, make_targets
 from jaxloss._losses.request import Inputs, Plan, Scalars
+
+Result: TypeAlias = tuple[Array, Array | None, Metrics | None]
 
 
 class Canonical(NamedTuple):
@@ -28,23 +33,19 @@ class Canonical(NamedTuple):
     scalars: Scalars
 
 
-class Result(NamedTuple):
-    loss: Any
-    softmax: Any
-    metrics: Metrics | Any
-
-    def public(self) -> Any:
-        """The loss alone, or a tuple with what else was asked for."""
-        parts = tuple(part for part in self if part is not None)
-        return parts if len(parts) > 1 else self.loss
-
-
 @functools.partial(jax.jit, static_argnames="plan")
 def dense_loss(inputs: Inputs, plan: Plan) -> Any:
-    return evaluate(canonicalise(inputs, plan), plan).public()
+    """The loss alone, or a tuple with the softmax and the metrics if they were asked for."""
+    evaluate = _evaluate if plan.classes else _without_classes
+    mesh = mesh_of(inputs) if plan.shards is None else plan.shards.mesh
+    with on_mesh(mesh):
+        values = place(inputs.values, shown_layout(inputs.values), mesh)
+        result = evaluate(_canonicalise(inputs._replace(values=values), plan), plan)
+    loss, *extras = (x for x in result if x is not None)
+    return (loss, *extras) if extras else loss
 
 
-def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
+def _canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
     values, dtype = inputs.values, compute_type(inputs.values.dtype)
     weights, class_weights, scalars = jax.tree.map(
         lambda x: jnp.asarray(x, dtype), (inputs.weights, inputs.class_weights, inputs.scalars)
@@ -53,7 +54,7 @@ def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
         inputs.labels,
         inputs.mask,
         weights,
-        batch=values.shape[: plan.axis] + values.shape[plan.axis + 1 :],
+        values=values,
         axis=plan.axis,
         classes=plan.classes,
         ignore_index=plan.ignore_index,
@@ -62,74 +63,61 @@ def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
     for name, value in scalars._asdict().items():
         if value is not None:
             wanted, allowed = SCALAR_RANGES[name]
-            checkify.debug_check(allowed(value), f"jaxloss: {name} must be {wanted}")
+            report(~allowed(value), f"{name} must be {wanted}")
             checked[name] = poison(value, ~allowed(value))
     return Canonical(values, targets, class_weights, scalars._replace(**checked))
 
 
-def evaluate(inputs: Canonical, plan: Plan) -> Result:
+def _evaluate(inputs: Canonical, plan: Plan) -> Result:
     values, targets, class_weights, scalars = inputs
-    if plan.classes == 0:
-        return _without_classes(inputs, plan)
-    shard = lax.axis_index(plan.vocab_axes) if plan.vocab_axes else 0
-    offset = jnp.asarray(shard * values.shape[plan.axis], jnp.int32)
-    block, broken = _make_block(inputs, plan, offset)
+    first = shard_start(values.shape[plan.axis], plan.vocab_axes)
+    block = _make_block(inputs, plan, first)
 
-    frame, sums = summarise(block, plan.implementation)
+    scale = block.scale
+    block, frame, sums = summarise(block, plan.implementation, plan.shards)
     if plan.vocab_axes:
-        frame, sums, broken = merge(frame, sums, broken, block.scale, offset, plan.vocab_axes)
+        frame, sums = merge(frame, sums, scale, first, plan.vocab_axes)
     # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
     shift = keep(targets.kept, frame.shift)
-    row = objective(sums, shift, block.scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
+    row = objective(sums, shift, scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
 
     rows = _weigh(row, frame, targets, class_weights is not None, plan)
     loss, metrics = reduce_rows(rows, plan.reduction, scalars.normalizer, plan.batch_axes)
     softmax = None
-    if broken is not None:
-        defined = (targets.kept | ~broken) & ~row.void
+    if frame.broken is not None:
+        defined = (targets.kept | ~frame.broken) & ~row.void
         softmax = _softmax(block, frame.shift, row.log_total, defined).astype(values.dtype)
-    return Result(loss, softmax, metrics)
+        softmax = softmax if plan.shards is None else split_classes(softmax, plan.axis, plan.shards)
+    return loss, softmax, metrics
 
 
-def _make_block(inputs: Canonical, plan: Plan, offset: Array) -> tuple[Block, Array | None]:
-    """This shard's block and, if the softmax is wanted, the rows that it cannot be formed for."""
+def _make_block(inputs: Canonical, plan: Plan, first: Array) -> Block:
+    """The block whose classes start at `first`."""
     values, targets, class_weights, scalars = inputs
     axis, dtype = plan.axis, compute_type(values.dtype)
     width = values.shape[axis]
-    total = width * (lax.axis_size(plan.vocab_axes) if plan.vocab_axes else 1)
+    total = width * bound_size(plan.vocab_axes)
     column = blocks.columns(values, axis)
-    real = None if plan.classes == total else column + offset < plan.classes
+    real = None if plan.classes == total else column + first < plan.classes
 
     if class_weights is not None:
-        if class_weights.shape != (width,):
-            class_weights = jnp.pad(class_weights, (0, total - class_weights.shape[0]))
-            class_weights = lax.dynamic_slice_in_dim(class_weights, offset, width)
-        class_weights = keep(real, class_weights.reshape(column.shape))
+        if class_weights.shape == (width,):
+            class_weights = jnp.expand_dims(
+                class_weights, (*range(axis), *range(axis + 1, values.ndim))
+            )
+        else:
+            class_weights = blocks.look_up(whole(class_weights, mesh_of(values)), column + first)
+        class_weights = keep(real, follow(class_weights, values))
 
     scale = None
     if plan.softcap is not None or scalars.temperature is not None:
         scale = jnp.asarray(plan.softcap or 1, dtype)
         scale = scale if scalars.temperature is None else scale / scalars.temperature
 
-    live, broken = targets.kept, None
-    if plan.return_softmax:
-        # Two gradients reach the logits, and must be added before they are rounded.
-        values = values.astype(dtype)
-        # An ignored row still has a softmax, unless it holds what would spoil the gradient.
-        broken = ~(blocks.score(keep(real, values), _form(inputs, plan)) < jnp.inf)
-        broken = broken.any(axis, keepdims=True)
-        live |= ~broken
-
-    label = None if targets.label is None else targets.label - offset
-    block = Block(
-        values, label, targets.soft, class_weights, scale, live, real, _form(inputs, plan)
-    )
-    return block, broken
-
-
-def _form(inputs: Canonical, plan: Plan) -> Form:
-    smoothed = inputs.scalars.label_smoothing is not None
-    return Form(plan.kind, plan.axis, plan.softcap, spread=smoothed, peaks=plan.return_metrics)
+    label = None if targets.label is None else targets.label - first
+    smoothed = scalars.label_smoothing is not None
+    form = Form(plan.kind, axis, plan.softcap, smoothed, plan.return_metrics, plan.return_softmax)
+    return Block(values, label, targets.soft, class_weights, scale, targets.kept, real, form)
 
 
 def _weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool, plan: Plan) -> Rows:
@@ -166,4 +154,4 @@ def _without_classes(inputs: Canonical, plan: Plan) -> Result:
     targets = targets._replace(label=jnp.zeros_like(nowhere.column))
     rows = _weigh(row, frame, targets, class_weights is not None, plan)
     loss, metrics = reduce_rows(rows, plan.reduction, scalars.normalizer, plan.batch_axes)
-    return Result(loss, values if plan.return_softmax else None, metrics)
+    return loss, values if plan.return_softmax else None, metrics

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxloss._core.checks import ArrayInput, Scalar, errors_of
+from jaxloss._core.mesh import AxisName
 from jaxloss._losses.dense import dense_loss
 from jaxloss._losses.request import prepare
 
@@ -20,6 +21,8 @@ def cross_entropy_from_probs(
     reduction: str = "mean",
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
+    vocab_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Any:
     """Cross entropy on probabilities: `weights * -sum(w * q * log(probs))` for each row.
 
@@ -50,6 +53,8 @@ def nll_loss(
     reduction: str = "mean",
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
+    vocab_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
 ) -> Any:
     """Negative log-likelihood: `weights * -sum(w * q * log_probs)` for each row.
 

@@ -8,8 +8,9 @@ import numpy as np
 from jaxloss._core import checks, targets
 from jaxloss._core.block import Kind
 from jaxloss._core.checks import ArrayInput, Scalar
-from jaxloss._core.mesh import Axes, AxisName, axis_names, bound_size, check_disjoint
+from jaxloss._core.mesh import Axes, AxisName, bound_axes, bound_size, check_disjoint, check_split
 from jaxloss._core.reduction import REDUCTIONS
+from jaxloss._core.shards import Shards
 from jaxloss._core.statistics import IMPLEMENTATIONS
 
 
@@ -44,6 +45,7 @@ class Plan:
     vocab_axes: Axes
     batch_axes: Axes
     implementation: str | None
+    shards: Shards | None = None
 
 
 def prepare(
@@ -82,10 +84,9 @@ def prepare(
         checks.scalar("z_loss", z_loss, off=0),
         checks.scalar("normalizer", normalizer),
     )
-    vocab_axes = axis_names("vocab_axis_name", vocab_axis_name)
-    batch_axes = axis_names("batch_axis_name", batch_axis_name)
+    vocab_axes = bound_axes("vocab_axis_name", vocab_axis_name)
+    batch_axes = bound_axes("batch_axis_name", batch_axis_name)
     check_disjoint(vocab_axes, batch_axes)
-    bound_size("batch_axis_name", batch_axes)
 
     values = checks.float_array(kind, values)
     axis = checks.static_int("axis", axis)
@@ -94,7 +95,7 @@ def prepare(
     axis %= values.ndim
     batch = values.shape[:axis] + values.shape[axis + 1 :]
     width = values.shape[axis]
-    total = width * bound_size("vocab_axis_name", vocab_axes)
+    total = width * bound_size(vocab_axes)
     classes = _count_classes(num_classes, total)
 
     if mask is not None:
@@ -120,6 +121,8 @@ def prepare(
             f"ignore_index={ignore_index} cannot apply to soft labels; "
             "pass the rows to keep as mask="
         )
+    check_split("vocab_axis_name", vocab_axes, "classes", values)
+    check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
 
     plan = Plan(
         kind,

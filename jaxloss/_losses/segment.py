@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import checkify
 
 from jaxloss._core import checks, segments
 from jaxloss._core import segment_softmax as core
 from jaxloss._core.checks import ArrayInput, errors_of
-from jaxloss._core.mesh import vary_alike
+from jaxloss._core.faults import report
+from jaxloss._core.layout import mesh_of, whole
+from jaxloss._core.mesh import Axes, AxisName, bound_axes, bound_size, check_split, vary_alike
 from jaxloss._core.numerics import compute_type, poison, times
+from jaxloss._core.parts import Part, over_parts
 from jaxloss._core.reduction import REDUCTIONS, Rows, reduce_rows
 from jaxloss._core.segments import Segments, leading
 
@@ -21,7 +23,11 @@ _MOST = 2**30  # Entries or segments; positions and slots are counted in int32.
 
 
 def sequence_softmax(
-    x: ArrayInput, offsets: ArrayInput | None = None, *, lengths: ArrayInput | None = None
+    x: ArrayInput,
+    offsets: ArrayInput | None = None,
+    *,
+    lengths: ArrayInput | None = None,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The softmax within each of several sequences that lie end to end along axis 0.
 
@@ -29,6 +35,8 @@ def sequence_softmax(
         x: `[T]`, `[T, 1]` or `[T, heads, ...]`. Trailing positions are normalised separately.
         offsets: `B + 1` ascending integers; sequence `i` is `x[offsets[i]:offsets[i + 1]]`.
         lengths: `B` integers, in place of `offsets`. Either may be traced.
+        batch_axis_name: Inside a `shard_map`, the mesh axes that split axis 0, so that a
+            sequence may cross shards. Every shard then takes the same global offsets or lengths.
 
     Returns:
         Probabilities with the shape and type of `x`. Positions outside all sequences, and
@@ -44,7 +52,7 @@ def sequence_softmax(
         [0.5 0.5 1.  0. ]
     """
     with errors_of("sequence_softmax"):
-        x = _entries("x", x)
+        x, axes = _entries("x", x, batch_axis_name)
         if (offsets is None) == (lengths is None):
             raise ValueError("pass exactly one of offsets and lengths")
         name = "lengths" if offsets is None else "offsets"
@@ -53,8 +61,8 @@ def sequence_softmax(
             wanted = "B + 1" if name == "offsets" else "B"
             raise ValueError(f"{name} must have shape [{wanted}], got {table.shape}")
         if (known := checks.concrete(table)) is not None:
-            _check_spans(name, known, x.shape[0])
-    return _sequence_softmax(x, table, are_lengths=offsets is None)
+            _check_spans(name, known, x.shape[0] * bound_size(axes))
+    return _sequence_softmax(x, table, axes, are_lengths=offsets is None)
 
 
 def segment_softmax(
@@ -64,6 +72,7 @@ def segment_softmax(
     *,
     mask: ArrayInput | None = None,
     indices_are_sorted: bool = False,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The softmax over the entries along axis 0 that share a segment id.
 
@@ -74,6 +83,8 @@ def segment_softmax(
         mask: False for entries to leave out: `[T]`, or more leading dimensions of `x`.
         indices_are_sorted: Promises ascending ids, which saves some work. A broken promise
             costs speed and rounding accuracy on long segments, and nothing else.
+        batch_axis_name: Inside a `shard_map`, the mesh axes that split axis 0, so that a
+            segment may cross shards. Ids and `num_segments` are then global.
 
     Returns:
         Probabilities with the shape and type of `x`. Padding, masked entries and segments
@@ -85,8 +96,9 @@ def segment_softmax(
         [0.5 1.  0.5 0. ]
     """
     with errors_of("segment_softmax"):
-        x, ids, count, mask = _prepare("x", x, segment_ids, num_segments, mask)
-    return _normalise(x, ids, mask, count, bool(indices_are_sorted), log=False)
+        x, axes = _entries("x", x, batch_axis_name)
+        ids, count, mask = _prepare("x", x, segment_ids, num_segments, mask)
+    return _normalise(x, ids, mask, count, axes, bool(indices_are_sorted), log=False)
 
 
 def segment_log_softmax(
@@ -96,6 +108,7 @@ def segment_log_softmax(
     *,
     mask: ArrayInput | None = None,
     indices_are_sorted: bool = False,
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """The logarithm of `segment_softmax`, accurate near 0 and far below it.
 
@@ -107,8 +120,9 @@ def segment_log_softmax(
         [-200.    0.  -inf]
     """
     with errors_of("segment_log_softmax"):
-        x, ids, count, mask = _prepare("x", x, segment_ids, num_segments, mask)
-    return _normalise(x, ids, mask, count, bool(indices_are_sorted), log=True)
+        x, axes = _entries("x", x, batch_axis_name)
+        ids, count, mask = _prepare("x", x, segment_ids, num_segments, mask)
+    return _normalise(x, ids, mask, count, axes, bool(indices_are_sorted), log=True)
 
 
 def segment_cross_entropy(
@@ -119,6 +133,7 @@ def segment_cross_entropy(
     *,
     mask: ArrayInput | None = None,
     reduction: str = "mean",
+    batch_axis_name: AxisName = None,
 ) -> Array:
     """One loss for each segment: `-sum(labels * segment_log_softmax(logits))` over its entries.
 
@@ -130,6 +145,7 @@ def segment_cross_entropy(
         mask: As for `segment_softmax`. The labels of masked entries and of padding are dropped.
         reduction: `"none"` gives `[num_segments, heads, ...]`. `"mean"` divides the `"sum"` by
             the number of those losses that have any label mass.
+        batch_axis_name: As for `segment_softmax`. Every shard gets the whole result.
 
     Returns:
         The loss in float32, or in float64 for float64 logits.
@@ -146,7 +162,8 @@ def segment_cross_entropy(
     """
     with errors_of("segment_cross_entropy"):
         checks.one_of("reduction", reduction, REDUCTIONS)
-        logits, ids, count, mask = _prepare("logits", logits, segment_ids, num_segments, mask)
+        logits, axes = _entries("logits", logits, batch_axis_name)
+        ids, count, mask = _prepare("logits", logits, segment_ids, num_segments, mask)
         labels = checks.real_array("labels", labels)
         if labels.shape != logits.shape:
             raise ValueError(
@@ -154,20 +171,21 @@ def segment_cross_entropy(
                 "a weight for each entry, such as 1 at the right one and 0 elsewhere"
             )
         _check_label_signs(labels, ids, mask, count)
-    return _cross_entropy(logits, labels, ids, mask, count, reduction)
+    return _cross_entropy(logits, labels, ids, mask, count, axes, reduction)
 
 
-def _entries(name: str, value: ArrayInput) -> Any:
-    x = checks.float_array(name, value)
-    if isinstance(x.shape[0], int) and x.shape[0] > _MOST:
-        raise ValueError(f"{name} may have 2**30 entries along axis 0, got {x.shape[0]}; split it")
-    return x
+def _entries(name: str, value: ArrayInput, batch_axis_name: AxisName) -> tuple[Any, Axes]:
+    x, axes = checks.float_array(name, value), bound_axes("batch_axis_name", batch_axis_name)
+    check_split("batch_axis_name", axes, "entries", x)
+    size = x.shape[0] * bound_size(axes)
+    if isinstance(size, int) and size > _MOST:
+        raise ValueError(f"{name} may have 2**30 entries along axis 0, got {size}; split it")
+    return x, axes
 
 
 def _prepare(
-    name: str, x: ArrayInput, segment_ids: ArrayInput, num_segments: int, mask: ArrayInput | None
-) -> tuple[Any, Any, int, Any]:
-    x = _entries(name, x)
+    name: str, x: Any, segment_ids: ArrayInput, num_segments: int, mask: ArrayInput | None
+) -> tuple[Any, int, Any]:
     count = checks.static_int("num_segments", num_segments)
     if not 0 <= count <= _MOST:
         raise ValueError(f"num_segments must lie in [0, 2**30], got {count}")
@@ -185,7 +203,7 @@ def _prepare(
             raise ValueError(
                 f"mask {mask.shape} must match the leading dimensions of {name} {x.shape}"
             )
-    return x, ids, count, mask
+    return ids, count, mask
 
 
 def _offsets(table: Any, size: int, are_lengths: bool) -> tuple[Any, Any]:
@@ -227,9 +245,16 @@ def _check_label_signs(labels: Any, ids: Any, mask: Any, count: int) -> None:
         )
 
 
+def _for_each_entry(mask: Array | None, x: Array) -> Array | None:
+    if mask is None:
+        return None
+    mask = leading(mask.astype(bool), x.ndim)
+    return jnp.broadcast_to(mask, x.shape[:1] + mask.shape[1:])
+
+
 def _present(x: Array, groups: Segments, mask: Array | None) -> Array:
     present = leading(groups.inside(), x.ndim)
-    return present if mask is None else present & leading(mask.astype(bool), x.ndim)
+    return present if mask is None else present & mask
 
 
 def _apply(x: Array, groups: Segments, present: Array, log: bool) -> Array:
@@ -241,35 +266,53 @@ def _apply(x: Array, groups: Segments, present: Array, log: bool) -> Array:
     return core.softmax(x, groups)
 
 
-@functools.partial(jax.jit, static_argnames="are_lengths")
-def _sequence_softmax(x: Array, table: Array, are_lengths: bool) -> Array:
-    offsets, bad = _offsets(jnp.asarray(table), x.shape[0], are_lengths)
+@functools.partial(jax.jit, static_argnames=("axes", "are_lengths"))
+def _sequence_softmax(x: Array, table: Array, axes: Axes, are_lengths: bool) -> Array:
+    size = x.shape[0] * bound_size(axes)
+    offsets, bad = _offsets(whole(jnp.asarray(table), mesh_of((x, table))), size, are_lengths)
     bad = bad.any()
-    checkify.debug_check(~bad, f"jaxloss: offsets must ascend within [0, {x.shape[0]}]")
+    report(bad, f"offsets must ascend within [0, {size}]")
     # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.
-    everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * x.shape[0]
+    everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * size
     offsets = jnp.where(bad, everything, jnp.append(offsets, offsets[-1]))
-    groups = segments.from_offsets(offsets, x.shape[0])
-    return _apply(poison(x, bad), groups, _present(x, groups, None), log=False).astype(x.dtype)
+
+    def on_part(part: Part, x: Array, offsets: Array) -> Array:
+        groups = segments.from_offsets(offsets, x.shape[0], part)
+        return _apply(x, groups, _present(x, groups, None), log=False).astype(x.dtype)
+
+    return over_parts(on_part, axes, (poison(x, bad),), (offsets,))
 
 
-@functools.partial(jax.jit, static_argnames=("count", "are_sorted", "log"))
+@functools.partial(jax.jit, static_argnames=("count", "axes", "are_sorted", "log"))
 def _normalise(
-    x: Array, ids: Array, mask: Array | None, count: int, are_sorted: bool, log: bool
+    x: Array, ids: Array, mask: Array | None, count: int, axes: Axes, are_sorted: bool, log: bool
 ) -> Array:
-    groups = segments.from_ids(checks.saturate(ids, count), count, are_sorted=are_sorted)
-    return _apply(x, groups, _present(x, groups, mask), log).astype(x.dtype)
+    def on_part(part: Part, x: Array, ids: Array, mask: Array | None) -> Array:
+        groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=are_sorted)
+        return _apply(x, groups, _present(x, groups, mask), log).astype(x.dtype)
+
+    return over_parts(on_part, axes, (x, ids, _for_each_entry(mask, x)))
 
 
-@functools.partial(jax.jit, static_argnames=("count", "reduction"))
+@functools.partial(jax.jit, static_argnames=("count", "axes", "reduction"))
 def _cross_entropy(
-    logits: Array, labels: Array, ids: Array, mask: Array | None, count: int, reduction: str
+    logits: Array,
+    labels: Array,
+    ids: Array,
+    mask: Array | None,
+    count: int,
+    axes: Axes,
+    reduction: str,
 ) -> Array:
-    groups = segments.from_ids(checks.saturate(ids, count), count, are_sorted=False)
-    present = _present(logits, groups, mask)
-    log_p = _apply(logits, groups, present, log=True)
-    labels = jnp.where(present, labels.astype(log_p.dtype), 0)
-    checkify.debug_check(~(labels < 0).any(), "jaxloss: segment labels must not be negative")
-    loss = groups.sum(poison(times(labels, -log_p), labels < 0))
-    counted = groups.max(jax.lax.stop_gradient(labels)) > 0
-    return reduce_rows(Rows(loss, counted.astype(loss.dtype)), reduction)[0]
+    def on_part(part: Part, x: Array, labels: Array, ids: Array, mask: Array | None) -> Any:
+        groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=False)
+        present = _present(x, groups, mask)
+        log_p = _apply(x, groups, present, log=True)
+        labels = jnp.where(present, labels.astype(log_p.dtype), 0)
+        report(labels < 0, "segment labels must not be negative")
+        loss = groups.sum(poison(times(labels, -log_p), labels < 0))
+        counted = groups.sum((labels > 0).astype(loss.dtype)) > 0
+        return Rows(loss, counted.astype(loss.dtype))
+
+    entries = (logits, labels, ids, _for_each_entry(mask, logits))
+    return reduce_rows(over_parts(on_part, axes, entries, tables=True), reduction)[0]

@@ -1,23 +1,17 @@
 """Cross entropy on global arrays whose class axis is split over a mesh."""
 
 import dataclasses
-import functools
-import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxloss._core.checks import ArrayInput, Scalar, errors_of
+from jaxloss._core.layout import AnyMesh, Layout, axes_of, count_shards, shown_layout
 from jaxloss._core.mesh import Axes, AxisName, axis_names, check_disjoint
-from jaxloss._core.targets import Targets
-from jaxloss._losses.dense import Canonical, Result, canonicalise, dense_loss, evaluate
-from jaxloss._losses.request import Inputs, Plan, prepare
-
-Layout = tuple[Axes, ...]
-"""For each dimension of the logits, the mesh axes that split it."""
+from jaxloss._core.shards import Shards
+from jaxloss._losses.dense import dense_loss
+from jaxloss._losses.request import prepare
 
 
 def sharded_cross_entropy(
@@ -55,9 +49,10 @@ def sharded_cross_entropy(
         mesh: The device mesh, with Auto or Explicit axes.
         vocab_axis_name: The mesh axis or axes that split the classes.
         batch_axis_name: The mesh axis or axes that split the leading batch dimension. None
-            takes them from the arrays' types where those show them, else uses the mesh's
-            other axes if they divide that dimension.
-        return_softmax: Whether to return the softmax too, split as the logits are.
+            takes them from the type of `logits` where that shows them, else uses the mesh's
+            other Auto axis if there is just one and it divides. Over unnamed Auto axes the
+            rows stay as they lie, so pass `()` if such an axis splits a later dimension.
+        return_softmax: Whether to return the softmax too, split by class if the count divides.
 
     The other arguments are those of `cross_entropy`.
 
@@ -76,34 +71,22 @@ def sharded_cross_entropy(
         del arguments[name]
     with errors_of("sharded_cross_entropy"):
         inputs, plan = prepare("logits", arguments.pop("logits"), **arguments)
-        layout = _choose_layout(inputs, plan.axis, mesh, vocab_axis_name, batch_axis_name)
-    if inputs.values.size == 0:
-        return dense_loss(inputs, plan)  # XLA rejects a shard_map whose operands are all empty.
-    batch_axes = sum(layout[: plan.axis] + layout[plan.axis + 1 :], ())
-    plan = dataclasses.replace(plan, vocab_axes=layout[plan.axis], batch_axes=batch_axes)
-    return _sharded_loss(inputs, plan, mesh, layout)
+        layout = _choose_layout(inputs.values, plan.axis, mesh, vocab_axis_name, batch_axis_name)
+    return dense_loss(inputs, dataclasses.replace(plan, shards=Shards(mesh, layout)))
 
 
-def _size(mesh: Mesh | AbstractMesh, axes: Axes) -> int:
-    return math.prod(mesh.shape[name] for name in axes)
-
-
-def _mesh_axes(name: str, value: AxisName, mesh: Mesh | AbstractMesh) -> Axes:
+def _mesh_axes(name: str, value: AxisName, mesh: AnyMesh) -> Axes:
     axes = axis_names(name, value)
     if not set(axes) <= set(mesh.axis_names):
-        raise ValueError(f"{name}={value!r} must be among the mesh's axes {mesh.axis_names}")
+        raise ValueError(
+            f"{name}={value!r} must be among the mesh's axes {mesh.axis_names}; "
+            "pass one of those, a tuple of them, or () for none"
+        )
     return axes
 
 
-def _shown_layout(x: Any) -> Layout:
-    """The layout that an array's type shows, which covers Explicit mesh axes only."""
-    if not isinstance(x, jax.Array):
-        return ((),) * x.ndim
-    return tuple(axis_names("sharding", entry) for entry in jax.typeof(x).sharding.spec)
-
-
 def _choose_layout(
-    inputs: Inputs, axis: int, mesh: Any, vocab_axis_name: AxisName, batch_axis_name: AxisName
+    logits: Any, axis: int, mesh: Any, vocab_axis_name: AxisName, batch_axis_name: AxisName
 ) -> Layout:
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}")
@@ -112,78 +95,35 @@ def _choose_layout(
     vocab_axes = _mesh_axes("vocab_axis_name", vocab_axis_name, mesh)
     batch_axes = _mesh_axes("batch_axis_name", batch_axis_name, mesh)
     check_disjoint(vocab_axes, batch_axes)
+    shown = shown_layout(logits)
+    taken = sum(shown, ())
 
-    shape = inputs.values.shape
-    batch = shape[:axis] + shape[axis + 1 :]
-    split: list[Axes] = []
-    for x in (inputs.values, inputs.labels):
-        shown = _shown_layout(x)
-        shown = shown[:axis] + shown[axis + 1 :] if x.ndim == len(shape) else shown
-        if not any(split):
-            split = [tuple(n for n in axes if n not in vocab_axes + batch_axes) for axes in shown]
+    def extended(dimension: int, named: Axes) -> Axes:
+        """Named axes only add to what the type shows, so that the logits need not move."""
+        own = shown[dimension]
+        if tuple(name for name in named if name in taken) == own:
+            return named
+        return own + tuple(name for name in named if name not in taken)
 
-    if batch_axes:
-        if not batch or batch[0] % _size(mesh, batch_axes):
-            raise ValueError(
-                f"the batch shape {batch} does not divide over the {_size(mesh, batch_axes)} "
-                f"shards of batch_axis_name={batch_axis_name!r}; pad it with ignored rows"
-            )
-        split[0] = batch_axes
-    elif batch_axis_name is None and batch and not any(split):
-        others = tuple(name for name in mesh.axis_names if name not in vocab_axes)
-        if batch[0] % _size(mesh, others) == 0:
-            split[0] = others
-    return (*split[:axis], vocab_axes, *split[axis:])
+    layout = list(shown)
+    layout[axis] = extended(axis, vocab_axes)
+    if logits.ndim == 1:
+        if batch_axes:
+            raise ValueError(f"logits {logits.shape} have no batch dimension for batch_axis_name")
+        return tuple(layout)
 
-
-def _spec(layout: Layout) -> PartitionSpec:
-    return PartitionSpec(*(axes or None for axes in layout))
-
-
-def _place(x: Array, layout: Layout, mesh: Mesh | AbstractMesh) -> Array:
-    """Gives `x` the Explicit part of `layout`, which `shard_map` demands of its operands."""
-    kinds = dict(zip(mesh.axis_names, mesh.axis_types, strict=True))
-    if AxisType.Explicit not in kinds.values():
-        return x
-    explicit = tuple(tuple(n for n in axes if kinds[n] == AxisType.Explicit) for axes in layout)
-    return jax.sharding.reshard(x, NamedSharding(mesh, _spec(explicit)))
-
-
-@functools.partial(jax.jit, static_argnames=("plan", "mesh", "layout"))
-def _sharded_loss(inputs: Inputs, plan: Plan, mesh: Mesh | AbstractMesh, layout: Layout) -> Any:
-    axis, vocab = plan.axis, plan.vocab_axes
-    before, after = layout[:axis], layout[axis + 1 :]
-    by_row = (*before, (), *after)
-    width = inputs.values.shape[axis]
-    padded = width + -width % _size(mesh, vocab)
-
-    def split_classes(x: Array, layout: Layout, axis: int) -> Array:
-        if x.shape[axis] != padded:
-            x = _place(x, (*layout[:axis], (), *layout[axis + 1 :]), mesh)
-            x = jnp.pad(x, [(0, padded - n if i == axis else 0) for i, n in enumerate(x.shape)])
-        return _place(x, layout, mesh)
-
-    values, targets, class_weights, scalars = canonicalise(inputs, plan)
-    soft = None if targets.soft is None else split_classes(targets.soft, layout, axis)
-    targets = jax.tree.map(lambda x: _place(x, by_row, mesh), targets._replace(soft=None))
-    operands = Canonical(
-        split_classes(values, layout, axis),
-        targets._replace(soft=soft),
-        None if class_weights is None else split_classes(class_weights, (vocab,), 0),
-        scalars,
-    )
-    whole, row, scalar = _spec(layout), _spec(by_row), PartitionSpec()
-    in_specs: Any = (whole, Targets(row, whole, row, row, row), _spec((vocab,)), scalar)  # type: ignore[arg-type]
-    result = jax.shard_map(
-        functools.partial(evaluate, plan=plan),
-        mesh=mesh,
-        in_specs=(Canonical(*in_specs),),
-        out_specs=Result(
-            _spec(before + after) if plan.reduction == "none" else scalar, whole, scalar
-        ),
-    )(operands)
-
-    if plan.return_softmax and padded != width:
-        softmax = jax.lax.slice_in_dim(_place(result.softmax, by_row, mesh), 0, width, axis=axis)
-        result = result._replace(softmax=softmax)
-    return result.public()
+    leading = int(axis == 0)
+    if batch_axis_name is None and not any(shown[:axis] + shown[axis + 1 :]):
+        # With several other axes, only the compiler knows which splits what, and in which order.
+        others = [n for n in axes_of(mesh, AxisType.Auto) if mesh.shape[n] > 1]
+        others = [name for name in others if name not in vocab_axes]
+        if len(others) == 1 and logits.shape[leading] % mesh.shape[others[0]] == 0:
+            batch_axes = tuple(others)
+    layout[leading] = extended(leading, batch_axes)
+    if logits.shape[leading] % (count := count_shards(mesh, layout[leading])):
+        raise ValueError(
+            f"the {logits.shape[leading]} rows of logits {logits.shape} do not divide over the "
+            f"{count} shards of batch_axis_name={batch_axis_name!r}; pad them with ignored "
+            "rows, or pass batch_axis_name=()"
+        )
+    return tuple(layout)

@@ -15,31 +15,32 @@ from jax import Array
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Frame, Sums, keep
 from jaxloss._core.gpu.slabs import VECTOR, aligned_width, cut, is_innermost, numbered
-from jaxloss._core.mesh import may_be_split
+from jaxloss._core.layout import Parts, fold, may_be_split, unfold
 
 _SLABS = 4  # XLA gives a concatenation of more operands a slower kernel.
 _SHORT_ROW = 256  # Below this, slicing the per-row operands costs more than slabs gain.
 
 
-def supports(block: Block) -> bool:
+def supports(block: Block, parts: Parts) -> bool:
     """Other sums of probabilities are left to XLA, which gives loss and gradient one kernel."""
-    return block.form.kind == "logits" or (block.soft is None and not block.form.spread)
+    looked_up = parts == 1 and block.soft is None and not block.form.spread
+    return block.form.kind == "logits" or looked_up
 
 
-def gradient(block: Block, frame: Frame, cotangent: Sums) -> Array:
+def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
     if block.scale is not None and cotangent.rest is not None:
         cotangent = cotangent._replace(rest=cotangent.rest * block.scale)
     pull: Any = jax.tree.map(lambda x: keep(block.live, x), cotangent)
     assert frame.pivot is not None
     if block.form.kind != "logits":
-        picked = blocks.pick_by_gather(blocks.widened(block).values, frame.pivot, block.form.axis)
+        picked = blocks.pick(blocks.widened(block).values, frame.pivot, block.form.axis)
         picked = keep(block.live, picked)
         (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
-        return _in_slabs(_of_pivot, block, frame.pivot, at_pivot)
+        return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
 
     # A shift that zeroes any finite entry spares dead rows an operand of their own.
     shift = keep(block.live, frame.shift, float(jnp.finfo(block.dtype).max))
-    return _in_slabs(_of_logits, block, frame.pivot, shift, pull)
+    return _in_slabs(_of_logits, parts, block, frame.pivot, shift, pull)
 
 
 def _of_pivot(block: Block, column: Array, pivot: Array, at_pivot: Array) -> Array:
@@ -65,26 +66,38 @@ def _of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: An
     return keep(block.real, pull_back(result)[0]).astype(block.values.dtype)
 
 
-def _in_slabs(function: Callable[..., Array], block: Block, *per_row: Any) -> Array:
-    operands = (*numbered(block), *per_row)
-    axis, width = _choose_cut(block)
+def _in_slabs(function: Callable[..., Array], parts: Parts, block: Block, *per_row: Any) -> Array:
+    operands, axis = (*numbered(block), *per_row), block.form.axis
+    if parts is None:
+        return function(*operands)
+    if parts == 1:
+        return _by_slab(function, operands, axis)
+    folded = jax.tree.map(
+        lambda x: fold(x, axis, min(parts, x.shape[axis])) if x.ndim else x, operands
+    )
+    return unfold(_by_slab(function, folded, axis + 1), axis)
+
+
+def _by_slab(function: Callable[..., Array], operands: Any, class_axis: int) -> Array:
+    values = operands[0].values
+    axis, width = _choose_cut(values, class_axis)
     if width is None:
         return function(*operands)
-    size = block.values.shape[axis]
+    size = values.shape[axis]
     cuts = (cut(operands, axis, start, min(start + width, size)) for start in range(0, size, width))
     return jnp.concatenate([function(*operands) for operands in cuts], axis)
 
 
-def _choose_cut(block: Block) -> tuple[int, int | None]:
+def _choose_cut(values: Array, axis: int) -> tuple[int, int | None]:
     """An axis and a slab width that leave every slab aligned for vector loads, if any do."""
-    shape, axis = block.values.shape, block.form.axis
-    if not is_innermost(block):
+    shape = values.shape
+    if not is_innermost(values, axis):
         return axis, -(-shape[axis] // _SLABS)
     if shape[axis] % VECTOR == 0:
         return axis, aligned_width(shape[axis], _SLABS)
     if shape[axis] >= _SHORT_ROW:
         for other, size in enumerate(shape[:axis]):
             divides = isinstance(size, int) and size > 0 and size % (_SLABS * VECTOR) == 0
-            if divides and not may_be_split(block.values, other):
+            if divides and not may_be_split(values, other):
                 return other, size // _SLABS
     return axis, None

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._core.block import Block
-from jaxloss._core.mesh import Tree, shown_sharding
+from jaxloss._core.layout import shown_sharding
+from jaxloss._core.mesh import Tree
 
 VECTOR = 4  # Entries that XLA loads in one instruction.
 
 
-def is_innermost(block: Block) -> bool:
-    return all(size == 1 for size in block.values.shape[block.form.axis + 1 :])
+def is_innermost(x: Array, axis: int) -> bool:
+    return all(size == 1 for size in x.shape[axis + 1 :])
 
 
 def aligned_width(size: int, count: int) -> int:

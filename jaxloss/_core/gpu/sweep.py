@@ -27,6 +27,7 @@ _MOST_SLABS = 32
 _USUAL_SLABS, _SOFT_SLABS = 16, 4
 _WIDEST_SLAB = 16384  # XLA splits a wider reduction into two, and the first of them is slow.
 _WARP = 32
+_NARROWEST_PART = 64
 
 
 class _Partial(NamedTuple):
@@ -35,10 +36,11 @@ class _Partial(NamedTuple):
     scale: Array | None  # Carried along, because a reducer cannot close over traced values.
 
 
-def supports(block: Block) -> bool:
-    """Over many classes on an inner axis, XLA's own two passes are faster."""
-    most = _MOST_CLASSES if is_innermost(block) else _MOST_SLABS
-    return block.form.kind == "logits" and block.values.shape[block.form.axis] <= most
+def supports(block: Block, parts: int) -> bool:
+    """Over many classes on an inner axis, or in narrow parts, XLA's own two passes are faster."""
+    most = _MOST_CLASSES if is_innermost(block.values, block.form.axis) else _MOST_SLABS
+    width = block.values.shape[block.form.axis] // parts
+    return block.form.kind == "logits" and (1 if parts == 1 else _NARROWEST_PART) <= width <= most
 
 
 def _slab_width(block: Block) -> int:
@@ -152,4 +154,4 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
         unit = jax.tree.map(lambda _: 0, state)._replace(shift=jnp.finfo(block.dtype).min)
         sums, shift, _ = _reduce(state, unit, _merge, axis)
         frame = Frame(blocks.keep(block.live, shift), pivot, frame.peak if frame else None, None)
-    return frame, blocks.with_pivot(sums, block, frame, blocks.pick_by_gather)
+    return frame, blocks.with_pivot(sums, block, frame, masked=False)

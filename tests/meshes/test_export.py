@@ -1,0 +1,59 @@
+"""Every public function lowers for CUDA and TPU on a mesh of them, with its gradient."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxloss
+from tests.helpers import AUTO, EXPLICIT
+from tests.test_transforms import CALLS, OPTIONS
+
+DENSE = ("cross_entropy", "softmax_with_cross_entropy", "cross_entropy_from_probs", "nll_loss")
+
+
+def lower(function, kind):
+    mesh = AbstractMesh((2, 4), ("data", "model"), (kind, kind))
+    x = jax.ShapeDtypeStruct(
+        (80, 1024), jnp.bfloat16, sharding=NamedSharding(mesh, P("data", "model"))
+    )
+    y = jax.ShapeDtypeStruct((80,), jnp.int32, sharding=NamedSharding(mesh, P("data")))
+    both = jax.value_and_grad(lambda x, y: jnp.sum(function(x, y, mesh) ** 2))
+    exported = jax.export.export(jax.jit(both), platforms=["cuda", "tpu"])(x, y)
+    assert exported.nr_devices == 8 and exported.out_avals[1].dtype == jnp.bfloat16
+    return exported.mlir_module()
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+@pytest.mark.parametrize("name", CALLS)
+def test_global_arrays(name, kind):
+    def call(x, y, mesh):
+        if name == "sharded_cross_entropy":
+            return jaxloss.sharded_cross_entropy(x, y, mesh=mesh, **OPTIONS)
+        if name == "sequence_softmax":
+            return jaxloss.sequence_softmax(x, lengths=y)
+        return CALLS[name](x, y)
+
+    text = lower(call, kind)
+    assert "all_gather" not in text
+    assert name != "sharded_cross_entropy" or text.count("stablehlo.all_reduce") == 2
+
+
+@pytest.mark.parametrize("name", sorted(set(CALLS) - {"sharded_cross_entropy"}))
+def test_axis_names(name):
+    def local(x, y):
+        function, names = getattr(jaxloss, name), {"batch_axis_name": "data"}
+        if name in DENSE:
+            result = function(x, y, vocab_axis_name="model", **names)
+        elif name == "sequence_softmax":
+            result = function(x, [0, 50, 80], **names)
+        else:
+            result = function(x, *[abs(x)] * (name == "segment_cross_entropy"), y, 9, **names)
+        return sum(part.sum() for part in jax.tree.leaves(result)).reshape(1, 1)
+
+    def call(x, y, mesh):
+        split = P("data", "model")
+        return jax.shard_map(local, mesh=mesh, in_specs=(split, P("data")), out_specs=split)(x, y)
+
+    assert "stablehlo.all_reduce" in lower(call, EXPLICIT)

@@ -17,7 +17,16 @@ from bench.cases import SIZES, cases
 from bench.harness import measure, torch_device
 from bench.report import FORMAT_VERSION, judge, markdown
 
-_PACKAGES = ("jax", "optax", "torch", "liger_kernel", "torch_geometric", "paddlepaddle")
+_PACKAGES = (
+    "jax",
+    "optax",
+    "torch",
+    "liger_kernel",
+    "cut_cross_entropy",
+    "tokamax",
+    "torch_geometric",
+    "paddlepaddle",
+)
 
 
 def _versions() -> dict[str, str]:

@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
-from bench import dense, ragged
+from bench import dense, head, ragged
 from bench.harness import FLOOR, Contest
 
 SIZES = ("gpu", "cpu", "tiny")
@@ -31,6 +32,11 @@ _OTHER: dict[str, list[dense.Shape]] = {
     "cpu": [(32768, 1000)],
     "tiny": [(16, 10)],
 }
+_HEADS: dict[str, list[tuple[int, int, int]]] = {
+    "gpu": [(16384, 768, 50257), (8192, 2304, 256000), (16384, 4096, 128256)],
+    "cpu": [(2048, 256, 32000)],
+    "tiny": [(16, 8, 100)],
+}
 _ENTRIES = {"gpu": 2**25, "cpu": 2**22, "tiny": 2**9}
 
 
@@ -45,12 +51,21 @@ class Target:
 
 
 @dataclasses.dataclass(frozen=True)
+class MemoryTarget:
+    """`ratio`, of the contestants' temporaries and the `"input"` in bytes, is at most `limit`."""
+
+    what: str
+    ratio: Callable[[dict[str, int]], float]
+    limit: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Case:
     suite: str
     name: str
     build: Callable[[], Contest]
     targets: tuple[Target, ...] = ()
-    most_temporary: float | None = None  # As a share of the input's size.
+    memory: tuple[MemoryTarget, ...] = ()
 
 
 def _label(shape: dense.Shape, dtype: str) -> str:
@@ -58,7 +73,7 @@ def _label(shape: dense.Shape, dtype: str) -> str:
 
 
 def cases(size: str) -> Iterator[Case]:
-    def on_gpu(*targets: Target) -> tuple[Target, ...]:
+    def on_gpu(*targets: Any) -> tuple[Any, ...]:
         return targets if size == "gpu" else ()
 
     for shape, dtype in _WIDE[size]:
@@ -69,7 +84,10 @@ def cases(size: str) -> Iterator[Case]:
         )
         targets += (Target(("optax", "torch", "Paddle"), 1),) if size == "cpu" else ()
         build = partial(dense.contest, shape, dtype, full=True)
-        yield Case("wide", _label(shape, dtype), build, targets, 0.1 if size == "gpu" else None)
+        memory = on_gpu(
+            MemoryTarget("temporaries / input", lambda b: b["jaxloss"] / b["input"], 0.1)
+        )
+        yield Case("wide", _label(shape, dtype), build, targets, memory)
 
     dtype = "bfloat16" if size == "gpu" else "float32"
     no_slower = on_gpu(Target(("optax", "jax.numpy"), 1))
@@ -85,6 +103,28 @@ def cases(size: str) -> Iterator[Case]:
         for shape in _OTHER[size]:
             build = partial(dense.contest, shape, dtype, form=form, soft=soft)
             yield Case("other", f"{name}, {_label(shape, dtype)}", build, no_slower)
+
+    for sizes in _HEADS[size]:
+        targets = on_gpu(
+            Target(("optax", head.PADDED), 1),
+            Target(("Liger", "CCE", "Tokamax"), 1),
+            Target(("jaxloss",), 0.6, subject=head.HALF),
+            Target(("jaxloss",), 1.4, subject=head.LEAN),
+            Target(("jaxloss",), 10.5, subject=head.TENFOLD),
+        )
+        memory = on_gpu(
+            MemoryTarget("temporaries / optax's", lambda b: b["jaxloss"] / b["optax"], 0.4),
+            MemoryTarget("lean temporaries / GiB", lambda b: b[head.LEAN] / 2**30, 1),
+            # The input is the hidden states, whose gradient is held in float32.
+            MemoryTarget(
+                "more temporaries / more hidden states",
+                lambda b: (b[head.TENFOLD] - b["jaxloss"]) / (9 * b["input"]),
+                2.1,
+            ),
+        )
+        yield Case(
+            "head", _label(sizes, dtype), partial(head.contest, sizes, dtype), targets, memory
+        )
 
     entries = _ENTRIES[size]
     for mean in (8,) if size == "tiny" else (8, 512, 32768):

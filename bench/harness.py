@@ -17,7 +17,7 @@ _ROUND_SECONDS = 0.05
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    """A contestant that is ready to run. `call` returns a value and a gradient."""
+    """A contestant that is ready to run. `call` returns a value and its gradients."""
 
     call: Callable[[], Any]
     wait: Callable[[Any], Any]
@@ -29,12 +29,13 @@ class Runner:
 class Contest:
     """Contestants on the same inputs, each with the result that it must produce.
 
-    The floor computes something else, so it expects None.
+    The floor computes something else, so it expects None. `lenient` holds wider tolerances by name.
     """
 
     input_bytes: int
     tolerance: float
     entrants: dict[str, tuple[Callable[[], Runner], Any]]
+    lenient: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def installed(module: str) -> bool:
@@ -65,19 +66,21 @@ def jax_runner(function: Callable[..., Any], *args: Any) -> Runner:
     return Runner(
         lambda: compiled(*args),
         jax.block_until_ready,
-        lambda result: result[:2],
+        lambda result: jax.tree.leaves(result[:2]),
         lambda: None if memory is None else memory.temp_size_in_bytes,
     )
 
 
-def torch_runner(function: Callable[[Any], Any], x: jax.Array, cotangent: Any = None) -> Runner:
+def torch_runner(function: Callable[..., Any], x: Any, cotangent: Any = None) -> Runner:
+    """`x` is an array or a tuple of them."""
     import torch
 
-    leaf = to_torch(x).requires_grad_()
+    leaves = [to_torch(array).requires_grad_() for array in jax.tree.leaves(x)]
+    leaf = leaves[0]
 
     def call() -> Any:
-        value = function(leaf)
-        return value.detach(), torch.autograd.grad(value, leaf, cotangent)[0]
+        value = function(*leaves)
+        return value.detach(), *torch.autograd.grad(value, leaves, cotangent)
 
     def wait(_: Any) -> None:
         if leaf.is_cuda:
@@ -114,7 +117,7 @@ def _check(runner: Runner, expected: Sequence[Any] | None, tolerance: float) -> 
     runner.wait(result)
     if expected is None:
         return {"status": "ok", "error": None}
-    pairs = zip(runner.to_jax(result), expected, strict=True)
+    pairs = zip(runner.to_jax(result), jax.tree.leaves(expected), strict=True)
     error = float(np.max([_relative_error(got, want) for got, want in pairs]))
     status = "ok" if error <= tolerance else "wrong"
     return {"status": status, "error": error if np.isfinite(error) else None}
@@ -127,7 +130,7 @@ def measure(contest: Contest, rounds: int) -> dict[str, dict[str, Any]]:
     for name, (build, expected) in contest.entrants.items():
         try:
             runner = build()
-            records[name] = _check(runner, expected, contest.tolerance)
+            records[name] = _check(runner, expected, contest.lenient.get(name, contest.tolerance))
         except Exception as error:  # A broken peer is a result, not the end of the run.
             records[name] = {"status": "failed", "reason": type(error).__name__}
             print(f"  {name} failed: {error!r:.300}")

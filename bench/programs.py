@@ -19,11 +19,13 @@ class Collective(NamedTuple):
     name: str
     entries: int  # In the largest array of the result, on one device.
     nbytes: int  # Of the whole result, on one device.
+    nested: bool = False  # In a loop or a branch.
 
 
 def collectives(program: Compiled) -> list[Collective]:
     text, found = program.as_text() or "", []
-    for result, name, rest in _COLLECTIVE.findall(text):
+    for match in _COLLECTIVE.finditer(text):
+        result, name, rest = match.groups()
         if name == "all-reduce":
             reducer = re.escape(re.findall(r"to_apply=%?([\w.-]+)", rest)[0])
             root = rf"^%?{reducer} \(.*?ROOT [^\n]*? ([a-z]+)\("
@@ -32,7 +34,11 @@ def collectives(program: Compiled) -> list[Collective]:
             (math.prod(int(size) for size in shape.split(",") if size), int(bits or 8) // 8)
             for _, bits, shape in _ARRAY.findall(result)
         ]
-        found.append(Collective(name, max(arrays)[0], sum(n * width for n, width in arrays)))
+        nbytes, nested = (
+            sum(n * width for n, width in arrays),
+            match.start() < text.index("\nENTRY"),
+        )
+        found.append(Collective(name, max(arrays)[0], nbytes, nested))
     return found
 
 
@@ -40,4 +46,5 @@ def bytes_held(program: Compiled) -> int:
     """The arguments, results and temporaries on one device."""
     memory = program.memory_analysis()
     assert memory is not None
-    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes

@@ -1,5 +1,6 @@
 """Judges a run against its targets, and prints its JSON as Markdown."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -23,10 +24,16 @@ def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
             against = best if target.within is None else target.within
             ratio = results[target.subject]["median_ms"] / times[best]
             verdicts.append((f"{target.subject} / {against}", ratio, target.limit))
-    temporary = results["jaxloss"].get("temporary_bytes")
-    if case.most_temporary is not None and temporary is not None:
-        ratio = temporary / record["input_bytes"]
-        verdicts.append(("temporaries / input", ratio, case.most_temporary))
+    sizes = {
+        name: r["temporary_bytes"]
+        for name, r in results.items()
+        if r.get("temporary_bytes") is not None
+    }
+    for goal in case.memory:
+        with contextlib.suppress(KeyError):  # A contestant did not run.
+            verdicts.append(
+                (goal.what, goal.ratio(sizes | {"input": record["input_bytes"]}), goal.limit)
+            )
     return [{"what": w, "ratio": r, "limit": limit, "met": r <= limit} for w, r, limit in verdicts]
 
 

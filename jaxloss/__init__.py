@@ -2,7 +2,9 @@
 
 from jaxloss._core.metrics import Metrics
 from jaxloss._losses.cross_entropy import cross_entropy, softmax_with_cross_entropy
+from jaxloss._losses.distillation import linear_distillation_loss
 from jaxloss._losses.likelihood import cross_entropy_from_probs, nll_loss
+from jaxloss._losses.linear import linear_cross_entropy, linear_log_probs
 from jaxloss._losses.segment import (
     segment_cross_entropy,
     segment_log_softmax,
@@ -17,6 +19,9 @@ __all__ = [
     "Metrics",
     "cross_entropy",
     "cross_entropy_from_probs",
+    "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_log_probs",
     "nll_loss",
     "segment_cross_entropy",
     "segment_log_softmax",

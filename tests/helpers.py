@@ -64,6 +64,29 @@ def problem(shape, axis=-1, soft=False, seed=0, classes=None):
     return x, rng.integers(classes or shape[axis], size=np.delete(shape, axis).astype(int))
 
 
+def head_problem(batch, features, width, classes=None, dtype=np.float32, seed=0):
+    """Hidden states, a `[V, H]` table, a bias and labels, of which every fifth is ignored."""
+    rng = np.random.default_rng(seed)
+    hidden = rng.normal(size=(*batch, features)).astype(dtype)
+    table = (rng.normal(size=(width, features)) * 2 / features**0.5).astype(dtype)
+    bias = f32(rng.normal(size=width))
+    labels = rng.integers(classes or width, size=batch)
+    # Every other label is the top class, so that the accuracy is neither 0 nor 1.
+    top = (f32(hidden) @ f32(table).T + bias)[..., :classes].argmax(-1)
+    position = np.arange(labels.size).reshape(batch)
+    return (
+        hidden,
+        table,
+        bias,
+        np.where(position % 5 == 4, -100, np.where(position % 2, top, labels)),
+    )
+
+
+def near(got, want, bound=1e-5):
+    """`close` for sums that may cancel: the bound is relative to the largest entry."""
+    close(got, want, rtol=0, atol=bound * np.abs(want).max())
+
+
 def every_option(batch, width, classes=None):
     rng = np.random.default_rng(1)
     return {

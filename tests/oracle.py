@@ -122,3 +122,29 @@ def segment_cross_entropy(x, labels, ids, count, mask=True, reduction="mean"):
     losses = np.stack([-(labels[c] * log_p[c]).sum(0) for c in chosen])
     counted = sum((labels[c].real.sum(0) > 0).sum() for c in chosen)
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / max(counted, 1)}[reduction]
+
+
+def linear(hidden, table, labels, bias=0.0, cotangent=None, **options):
+    """`dense` on `hidden @ table.T + bias`, with the gradients in those three."""
+    hidden, table = wide(hidden), wide(table)
+    result = dense(hidden @ table.T + wide(bias), labels, **options)
+    pull = result.gradient if cotangent is None else result.gradient * wide(cotangent)[..., None]
+    flat = pull.reshape(-1, len(table))
+    result.gradients = pull @ table, flat.T @ hidden.reshape(len(flat), -1), flat.sum(0)
+    return result
+
+
+def entropy(logits, temperature=1.0, softcap=None):
+    logits = logits if softcap is None else softcap * np.tanh(logits / softcap)
+    log_p = log_softmax(logits / temperature, -1)
+    return -(np.exp(log_p) * log_p).sum(-1)
+
+
+def divergence(name, teacher_logits, logits):
+    p, q = (np.exp(log_softmax(wide(z), -1)) for z in (teacher_logits, logits))
+
+    def kl(p, q):
+        return (p * np.log(p / q)).sum(-1)
+
+    m = (p + q) / 2
+    return {"kl": kl(p, q), "reverse_kl": kl(q, p), "js": (kl(p, m) + kl(q, m)) / 2}[name]

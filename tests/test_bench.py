@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from bench import __main__ as cli
-from bench import dense, ragged
+from bench import dense, head, ragged
 from bench.cases import Case, Target
 from bench.harness import Contest, jax_runner, measure
 from bench.report import judge
@@ -17,13 +17,13 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_a_whole_run(tmp_path, monkeypatch, capsys):
-    for module in (dense, ragged):
+    for module in (dense, head, ragged):
         monkeypatch.setattr(module, "installed", lambda name: name == "optax")
         monkeypatch.setattr(module, "torch_device", lambda: None)
     path = tmp_path / "run.json"
     assert cli.main(["--size", "tiny", "--rounds", "2", "--json", str(path)]) == 0
     run = json.loads(path.read_text())
-    assert {case["suite"] for case in run["cases"]} == {"wide", "few", "other", "ragged"}
+    assert {case["suite"] for case in run["cases"]} == {"wide", "few", "other", "head", "ragged"}
     for case in run["cases"]:
         assert {"floor", "jaxloss"} < case["results"].keys()
         for result in case["results"].values():

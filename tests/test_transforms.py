@@ -20,6 +20,11 @@ def sharded(x, y):
     return jaxloss.sharded_cross_entropy(x, y, mesh=mesh, **OPTIONS)
 
 
+def as_head(x):
+    return x / 2, jnp.sin(jnp.arange(41.0 * x.shape[1])).reshape(41, -1) * (x * x).mean() / 8
+
+
+HEAD = {"chunk_size": 32, "precision": "highest"}
 # Each takes [70, 40] floats and [70] integers below 40.
 CALLS = {
     "cross_entropy": lambda x, y: jaxloss.cross_entropy(x, y, return_metrics=True, **OPTIONS)[0],
@@ -27,6 +32,13 @@ CALLS = {
     "cross_entropy_from_probs": lambda x, y: jaxloss.cross_entropy_from_probs(x * x + 0.1, y),
     "nll_loss": jaxloss.nll_loss,
     "sharded_cross_entropy": sharded,
+    "linear_cross_entropy": lambda x, y: jaxloss.linear_cross_entropy(*as_head(x), y, **HEAD),
+    "linear_log_probs": lambda x, y: sum(
+        jaxloss.linear_log_probs(*as_head(x), y, return_entropy=True, **HEAD)
+    ),
+    "linear_distillation_loss": lambda x, y: jaxloss.linear_distillation_loss(
+        *as_head(x), *as_head(x * x / 4), **HEAD
+    ),
     "sequence_softmax": lambda x, y: jaxloss.sequence_softmax(x, lengths=y[:3] // 2),
     "segment_softmax": lambda x, y: jaxloss.segment_softmax(x, y, 40),
     "segment_log_softmax": lambda x, y: jaxloss.segment_log_softmax(x, y, 40) / 8,

@@ -37,6 +37,7 @@ class Form:
     spread: bool
     peaks: bool
     softmax: bool  # Dead rows have one too, so they come alive unless they are broken.
+    moment: bool
 
 
 @jax.tree_util.register_dataclass
@@ -87,6 +88,7 @@ class Sums(NamedTuple):
     gap: Array | None = None  # d at the pivot
     pivot_mass: Array | None = None  # a at the pivot
     held: Array | None = None  # 1 if the pivot lies in this block, else 0
+    moment: Array | None = None  # sum of exp(scale * d) * d, without the pivot
 
 
 def columns(x: Array, axis: int) -> Array:
@@ -110,11 +112,16 @@ def shift_for(largest: Array, form: Form) -> Array:
     return jnp.maximum(score(largest, form), jnp.finfo(largest.dtype).min)
 
 
+def finite(distance: Array) -> Array:
+    """Keeps a distance finite, where its exponential is 0 in any case."""
+    return jnp.maximum(distance, _FAR_BELOW)
+
+
 def exponent(distance: Array, scale: Array | None, *, bounded: bool = False) -> Array:
     """`scale * distance` for use under `exp`, with a finite derivative in `scale` at -inf."""
     if scale is None:
         return distance
-    return scale * (distance if bounded else jnp.maximum(distance, _FAR_BELOW))
+    return scale * (distance if bounded else finite(distance))
 
 
 def widened(block: Block) -> Block:
@@ -143,9 +150,8 @@ def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) 
     terms = Sums()
     if block.form.kind == "logits":
         power = exponent(distance, block.scale, bounded=bounded)
-        terms = terms._replace(
-            rest=jnp.exp(keep(others, keep(block.real, power, -jnp.inf), -jnp.inf))
-        )
+        rest = jnp.exp(keep(others, keep(block.real, power, -jnp.inf), -jnp.inf))
+        terms = Sums(rest, moment=rest * finite(distance) if block.form.moment else None)
     if block.soft is not None:
         mass = keep(others, clean(block.soft) if weights is None else clean(block.soft) * weights)
         mass = _frozen_at_infinity(mass, distance)
@@ -180,6 +186,13 @@ def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]
     return pick(x, column, axis), tangent
 
 
+def holds(block: Block, column: Array) -> Array:
+    """Whether each live row's `column` is a real one of this block."""
+    held = (column >= 0) & (column < block.values.shape[block.form.axis])
+    held = held if block.real is None else held & look_up(block.real.reshape(-1), column)
+    return keep(block.live, held, False)
+
+
 def _pivot_terms(entries: Any, held: Array, shift: Array, form: Form) -> tuple[Array, Array, Array]:
     """The gap, the mass and the count of those `entries` that are `held` pivots."""
     values, soft, class_weights = jax.tree.map(functools.partial(keep, held), entries)
@@ -201,12 +214,11 @@ def with_pivot(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums:
         entries = (block.values, block.soft, block.class_weights)
         if masked:
             held = keep(block.real, columns(block.values, axis) == pivot, False)
+            held = keep(block.live, held, False)
         else:
-            width = block.values.shape[axis]
-            real = width if block.real is None else block.real.sum(dtype=jnp.int32)
-            held = (pivot >= 0) & (pivot < real)
+            held = holds(block, pivot)
             entries = jax.tree.map(lambda x: pick(x, pivot, axis), entries)
-        terms = _pivot_terms(entries, keep(block.live, held, False), frame.shift, form)
+        terms = _pivot_terms(entries, held, frame.shift, form)
         gap, mass, count = (x.sum(axis, keepdims=True) if masked else x for x in terms)
         sums = sums._replace(gap=gap, pivot_mass=mass, held=count)
     return jax.tree.map(lambda x: keep(block.live, x), sums)
@@ -248,8 +260,13 @@ def rebase(sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None) 
     def moved(total: Array | None, weight: Array | None) -> Array | None:
         return None if total is None or weight is None else total + times(weight, step)
 
+    def shrunk(total: Array | None) -> Array | None:
+        return None if total is None else total * jnp.exp(exponent(step, scale))
+
+    rest, moment = shrunk(sums.rest), shrunk(sums.moment)
     return sums._replace(
-        rest=None if sums.rest is None else sums.rest * jnp.exp(exponent(step, scale)),
+        rest=rest,
+        moment=None if moment is None or rest is None else moment + rest * finite(step),
         dot=moved(sums.dot, sums.mass),
         spread=moved(sums.spread, sums.span),
         gap=moved(sums.gap, sums.held),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxloss._core.mesh import Axes, axis_names
+from jaxloss._core.mesh import Axes, AxisName, axis_names
 
 AnyMesh: TypeAlias = Mesh | AbstractMesh
 Layout: TypeAlias = tuple[Axes, ...]
@@ -20,6 +20,33 @@ Parts: TypeAlias = int | None
 
 A slice or a look-up that left its run would move the array between devices.
 """
+
+
+def check_mesh(mesh: Any, arrays: Any, inside_shard_map: str) -> None:
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise TypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}")
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        raise ValueError(f"inside a shard_map, {inside_shard_map}")
+    others = [mesh_of(x) for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)]
+    for other in (jax.sharding.get_abstract_mesh(), *others):
+        if not other.empty and (other.shape_tuple, other.axis_types) != (
+            mesh.shape_tuple,
+            mesh.axis_types,
+        ):
+            raise ValueError(
+                f"mesh is {mesh}, but the arrays or jax.set_mesh have {other}; "
+                "pass that mesh, or move the arrays with jax.device_put"
+            )
+
+
+def mesh_axes(name: str, value: AxisName, mesh: AnyMesh) -> Axes:
+    axes = axis_names(name, value)
+    if not set(axes) <= set(mesh.axis_names):
+        raise ValueError(
+            f"{name}={value!r} must be among the mesh's axes {mesh.axis_names}; "
+            "pass one of those, a tuple of them, or () for none"
+        )
+    return axes
 
 
 def axes_of(mesh: AnyMesh, kind: AxisType) -> Axes:
@@ -60,7 +87,7 @@ def hidden_shards(mesh: AnyMesh) -> int:
 def shown_layout(x: Any) -> Layout:
     if not isinstance(x, jax.Array):
         return ((),) * x.ndim
-    return tuple(axis_names("sharding", entry) for entry in jax.typeof(x).sharding.spec)
+    return tuple(axis_names("sharding", entry) for entry in jax.typeof(x).sharding.spec.partitions)
 
 
 def shown_sharding(x: Array) -> NamedSharding | None:

@@ -1,8 +1,11 @@
-"""Merges the statistics of the class shards of a mesh: one `pmax` and one `psum`.
+"""Merges the statistics of blocks of classes. Over a mesh it takes one `pmax` and one `psum`.
 
 In a caller's `shard_map` this lies outside the custom derivative rule, so JAX transposes the
 collectives itself.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +15,35 @@ from jaxloss._core.block import Frame, Peak, Sums, exponent, keep, rebase
 from jaxloss._core.mesh import Axes, packed
 from jaxloss._core.numerics import times
 
+_ALONG_AXIS: Any = {lax.pmax: jnp.max, lax.pmin: jnp.min, lax.psum: jnp.sum}
 _NO_CLASS = 2**31 - 1
 _DIGIT = 2**16  # A column number travels as two digits, each exact in float32.
 
 
 def merge(
-    frame: Frame, sums: Sums, scale: Array | None, first: Array, axes: Axes
+    frame: Frame,
+    sums: Sums,
+    scale: Array | None,
+    first: Array | int,
+    axes: Axes,
+    stacked: bool = False,
 ) -> tuple[Frame, Sums]:
-    """The frame and sums of whole rows, with the pivot only if the shards chose it.
+    """The frame and sums of whole rows, with the pivot only if the blocks chose it.
 
-    `first` is this shard's first class. Peaks, if wanted, take a `pmin` more. Without a
-    normaliser there is no shift to agree on.
+    `first` is each block's first class. If `stacked`, a leading axis holds several blocks of this
+    shard. Peaks, if wanted, take a `pmin` more. Without a normaliser there is no shift to agree on.
     """
+
+    def across(collective: Any, tree: Any) -> Any:
+        if stacked:
+            tree = jax.tree.map(lambda x: _ALONG_AXIS[collective](x, 0, keepdims=True), tree)
+        return packed(collective, tree, axes)
+
     peaks = (frame.peak, frame.soft_peak)
     local = [None if peak is None else peak.value for peak in peaks]
     shift = None if sums.rest is None else frame.shift
     broken = None if frame.broken is None else frame.broken.astype(frame.shift.dtype)
-    shift, tops, lead, broken = packed(lax.pmax, (shift, local, frame.pivot_logit, broken), axes)
+    shift, tops, lead, broken = across(lax.pmax, (shift, local, frame.pivot_logit, broken))
 
     candidates = [
         None if peak is None else jnp.where(peak.value == top, peak.column + first, _NO_CLASS)
@@ -36,30 +51,30 @@ def merge(
     ]
     peak, soft_peak = (
         None if top is None or column is None else Peak(top, column)
-        for top, column in zip(tops, packed(lax.pmin, candidates, axes), strict=True)
+        for top, column in zip(tops, across(lax.pmin, candidates), strict=True)
     )
 
     sums = sums if shift is None else rebase(sums, frame.shift, shift, scale)
     if lead is None or frame.pivot is None:
-        pivot, sums = None, packed(lax.psum, sums._replace(held=None), axes)
+        pivot, sums = None, across(lax.psum, sums._replace(held=None))
     else:
         # Not by the shift: XLA may compute a soft-capped one twice, and round it differently.
         leads = jnp.asarray(lead == frame.pivot_logit)
-        pivot, sums = _add_with_one_pivot(frame.pivot + first, sums, leads, scale, axes)
+        pivot, sums = _add_with_one_pivot(frame.pivot + first, sums, leads, scale, across)
     shift = jnp.zeros_like(jax.tree.leaves(sums)[0]) if shift is None else shift
-    sums = sums._replace(held=None if sums.gap is None else jnp.ones_like(shift))
-    return Frame(shift, pivot, peak, soft_peak, lead, None if broken is None else broken > 0), sums
+    frame = Frame(shift, pivot, peak, soft_peak, lead, None if broken is None else broken > 0)
+    return jax.tree.map(lambda x: x[0] if stacked else x, (frame, sums))
 
 
 def _add_with_one_pivot(
-    column: Array, sums: Sums, leads: Array, scale: Array | None, axes: Axes
+    column: Array, sums: Sums, leads: Array, scale: Array | None, across: Callable[..., Any]
 ) -> tuple[Array, Sums]:
     """With soft labels every shard has chosen a pivot `column`, and a row can have only one.
 
     The shard with the largest logit keeps its pivot. If several tie, none does: the loss of
     such a row is not tiny. Only the `psum` reveals a tie, so it carries both outcomes.
     """
-    rest, dot, mass, _, _, gap, pivot_mass, held = sums
+    rest, dot, mass, _, _, gap, pivot_mass, held, _ = sums
     assert rest is not None and dot is not None and mass is not None
     assert gap is not None and pivot_mass is not None and held is not None
     apart = (rest, dot, mass)
@@ -70,7 +85,7 @@ def _add_with_one_pivot(
     kept = Sums(rest, dot, mass, sums.spread, sums.span, gap, pivot_mass)
     digits = [keep(held > 0, digit).astype(held.dtype) for digit in divmod(column, _DIGIT)]
 
-    kept, (rest, dot, mass), held, digits = packed(lax.psum, (kept, folded, held, digits), axes)
+    kept, (rest, dot, mass), held, digits = across(lax.psum, (kept, folded, held, digits))
     high, low = (digit.astype(jnp.int32) for digit in digits)
     none = jnp.zeros_like(rest)
     tied = kept._replace(rest=rest, dot=dot, mass=mass, gap=none - jnp.inf, pivot_mass=none)

@@ -41,7 +41,7 @@ def bound_axes(name: str, value: AxisName) -> Axes:
             ) from None
         raise ValueError(
             f"{name}={value!r} is not bound by an enclosing jax.shard_map; on global arrays "
-            "leave it out, or for logits call sharded_cross_entropy(..., mesh=mesh)"
+            "leave it out, or pass mesh= to sharded_cross_entropy or the fused head"
         ) from None
     return axes
 
@@ -75,18 +75,24 @@ def packed(collective: Callable[[Array, Axes], Array], tree: Tree, axes: Axes) -
     return jax.tree.unflatten(structure, list(collective(jnp.stack(leaves), axes)))
 
 
-def vary_alike(tree: Tree) -> Tree:
-    """Marks every leaf as varying over the manual axes that any of them varies over.
+def vary_alike(tree: Tree, others: Any = None, *, but: Axes = ()) -> Tree:
+    """Marks every leaf as varying over the manual axes that any of them, or of `others`, does.
 
     A custom derivative rule given such inputs needs no collective: JAX transposes these casts.
     """
-    axes = _varying(tree)
+    axes = _varying(tree) | (_varying(others) - set(but))
+    return jax.tree.map(lambda x: _vary(x, axes), tree)
 
-    def cast(x: Array) -> Array:
-        missing = tuple(sorted(axes - _varying(x)))
-        return lax.pcast(x, missing, to="varying") if missing else x
 
-    return jax.tree.map(cast, tree)
+def zeros_as(like: Any, shape: tuple[int, ...], *others: Array) -> Array:
+    """Zeros of an abstract value's type, which vary over its manual axes and those of `others`."""
+    axes = _varying(others) | getattr(like.manual_axis_type, "varying", frozenset())
+    return _vary(jnp.zeros(shape, like.dtype), axes)
+
+
+def _vary(x: Array, axes: frozenset[Any]) -> Array:
+    missing = tuple(sorted(axes - _varying(x)))
+    return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def _varying(tree: Any) -> frozenset[Any]:

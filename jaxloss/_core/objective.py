@@ -5,8 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._core.block import Sums
+from jaxloss._core.block import Sums, finite
 from jaxloss._core.numerics import times
+
+_NEAR = -1
 
 
 class Objective(NamedTuple):
@@ -56,13 +58,26 @@ def objective(
     return Objective(loss, nll, mass, log_total, void, (mass != 0) | (loss != 0))
 
 
+def entropy(sums: Sums, row: Objective, scale: Array | None) -> Array:
+    """The entropy of the softmax, given the objective of a label with no class weight.
+
+    It is the log-normaliser less the mean logit. Both are taken about a pivot near the top, for
+    the reason that `_normalise` gives.
+    """
+    assert sums.rest is not None and sums.moment is not None and sums.gap is not None
+    gap, moment = (x if scale is None else scale * x for x in (finite(sums.gap), sums.moment))
+    near = gap > _NEAR
+    moment += gap * jnp.where(near, -sums.rest, jnp.exp(gap))
+    return jnp.where(near, row.nll, row.log_total) - moment * jnp.exp(-row.log_total)
+
+
 def _normalise(gap: Array, rest: Array) -> tuple[Array, Array]:
     """`log(exp(gap) + rest)`, and the same less `gap`: the pivot's negative log-probability.
 
     A pivot near the top is factored out of the logarithm. Subtracting it afterwards would
     cancel every digit of a loss below 1e-7, and of its gradient.
     """
-    near = gap > -1
+    near = gap > _NEAR
     anchor, below = jnp.where(near, gap, 0), jnp.where(near, 0, gap)
     log_excess = jnp.log1p(rest * jnp.exp(-anchor) + jnp.expm1(below))
     return log_excess + anchor, log_excess - below

@@ -49,6 +49,8 @@ def over_parts(
     """
     mesh, layout = mesh_of((entries, whole)), shown_layout(entries[0])
     count, hidden = count_shards(mesh, layout[0]), hidden_shards(mesh) > 1
+    if mesh.manual_axes and count > 1:
+        count, hidden = 1, True  # JAX cannot sum over a `vmap` what varies over a manual axis.
 
     def run(entries: Any, whole: Any) -> Any:
         if count == 1:

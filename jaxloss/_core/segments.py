@@ -139,9 +139,11 @@ def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Arr
     while True:
         size = x.shape[0]
         whole = size - size % _BLOCK
-        block_ids = ids[:whole].reshape(-1, _BLOCK)
-        joins = block_ids == block_ids[:, :1]
-        direct = jnp.concatenate([jnp.where(joins, count, block_ids).reshape(whole), ids[whole:]])
+        direct = ids[whole:]
+        if whole:
+            block_ids = ids[:whole].reshape(-1, _BLOCK)
+            joins = block_ids == block_ids[:, :1]
+            direct = jnp.concatenate([jnp.where(joins, count, block_ids).reshape(whole), direct])
         if table is None:
             table = operation.segment(x, direct, count)
         else:

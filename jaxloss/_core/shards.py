@@ -16,7 +16,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.sharding import AxisType
 
-from jaxloss._core.block import Block, Frame, Sums
+from jaxloss._core.block import Block, Frame, Sums, holds
 from jaxloss._core.layout import (
     AnyMesh,
     Layout,
@@ -36,8 +36,6 @@ from jaxloss._core.merge import merge
 from jaxloss._core.mesh import Axes, shard_start, vary_alike
 
 Route: TypeAlias = Callable[[Block], tuple[Frame, Sums]]
-
-_PART = "jaxloss_class_part"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +62,13 @@ def split_classes(x: Array, axis: int, shards: Shards) -> Array:
     return place(x, (*shown[:axis], vocab_axes, *shown[axis + 1 :]), mesh)
 
 
-def count_parts(block: Block, shards: Shards | None) -> Parts:
+def count_parts(block: Block, shards: Shards | None = None) -> Parts:
     x, axis = block.values, block.form.axis
-    if shards is None:
-        count = hidden_shards(mesh_of(x)) * count_shards(mesh_of(x), shown_layout(x)[axis])
-    else:
-        count = count_shards(shards.mesh, shards.layout[axis])
+    shards = shards or Shards(mesh_of(x), shown_layout(x))
+    auto = axes_of(shards.mesh, AxisType.Auto)
+    spoken_for = tuple(name for axes in shards.layout for name in axes if name in auto)
+    count = hidden_shards(shards.mesh) // count_shards(shards.mesh, spoken_for)
+    count *= count_shards(shards.mesh, shards.layout[axis])
     # JAX refuses look-ups along an Explicit axis even if it has one shard.
     return None if x.shape[axis] % count or (count == 1 and shown_layout(x)[axis]) else count
 
@@ -83,25 +82,34 @@ def measure(route: Route, shards: Shards, block: Block) -> tuple[Frame, Sums]:
 
 
 def measure_parts(route: Route, parts: int, block: Block) -> tuple[Frame, Sums]:
-    """`measure` for a hidden layout: the shards are those of a `vmap`, placed by the compiler."""
+    """`measure` for a hidden layout: the parts lie along a new axis, which the compiler places."""
     axis, classes = block.form.axis, block.values.shape[block.form.axis]
     axes = jax.tree.map(lambda x: axis if x.ndim and x.shape[axis] == classes else None, block)
     folded = jax.tree.map(lambda x, at: x if at is None else fold(x, at, parts), block, axes)
-    on_part = functools.partial(_on_shard, route, (_PART,))
-    return _as_a_whole(block, jax.vmap(on_part, (axes,), None, _PART)(folded))
+    first = jnp.arange(0, classes, classes // parts, dtype=jnp.int32)
+    found = jax.vmap(functools.partial(_from_class, route), (0, axes))(first, folded)
+    first = first.reshape(parts, *[1] * block.values.ndim)
+    return _as_a_whole(block, merge(*found, block.scale, first, (), stacked=True))
 
 
 def _on_shard(route: Route, axes: Axes, block: Block) -> tuple[Frame, Sums]:
     first = shard_start(block.values.shape[block.form.axis], axes)
-    if block.label is not None:
-        block = dataclasses.replace(block, label=block.label - first)
-    return merge(*route(block), block.scale, first, axes)
+    return merge(*_from_class(route, first, block), block.scale, first, axes)
+
+
+def _from_class(route: Route, first: Array, block: Block) -> tuple[Frame, Sums]:
+    label = None if block.label is None else block.label - first
+    return route(dataclasses.replace(block, label=label))
 
 
 def _as_a_whole(block: Block, merged: tuple[Frame, Sums]) -> tuple[Frame, Sums]:
     """Merged statistics, typed as if a route had found them for all of `block` at once."""
     _, (frame, sums) = vary_alike((block, jax.tree.map(lambda x: follow(x, block.values), merged)))
-    return frame if block.label is None else frame._replace(pivot=block.label), sums
+    frame = frame if block.label is None else frame._replace(pivot=block.label)
+    if frame.pivot is not None:  # The block may itself be a shard, with the label in another.
+        held = holds(dataclasses.replace(block, real=None), frame.pivot)
+        sums = sums._replace(held=held.astype(block.dtype))
+    return frame, sums
 
 
 def _sealed(on_shard: Route, shards: Shards, vocab_axes: Axes) -> Route:

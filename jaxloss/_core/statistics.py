@@ -36,7 +36,9 @@ def summarise(
     if shards is None:
         route = functools.partial(_in_parts, parts)
     else:
-        route = functools.partial(measure, functools.partial(_in_parts, 1), shards)
+        route = functools.partial(
+            measure, lambda shard: _in_parts(count_parts(shard), shard), shards
+        )
 
     if block.form.softmax:
         block, frame, sums = _revive(route, block)
@@ -45,6 +47,22 @@ def summarise(
     if autodiff:
         return block, frame, _definition(None, frame, block)
     return block, frame, _with_vjp(parts, block, frame, sums)
+
+
+def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sums]:
+    """`summarise` on one device, where a `frame` from an earlier visit spares the search.
+
+    The gradient is not formed in slabs, which XLA would store before it rounds them for a product.
+    """
+    block = vary_alike(block)
+    frozen = lax.stop_gradient(block)
+    frame, sums = _in_parts(1, frozen) if frame is None else (frame, _definition(1, frame, frozen))
+    return frame, _with_vjp(None, block, frame, sums)
+
+
+def attach(block: Block, frame: Frame, sums: Sums) -> Sums:
+    """`sums`, found elsewhere for a block on one device, with the derivative of the definition."""
+    return _with_jvp(1, vary_alike(block), frame, sums)
 
 
 def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
@@ -69,11 +87,10 @@ def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
 
 def _in_parts(parts: Parts, block: Block) -> tuple[Frame, Sums]:
     on_gpu: Route | None = None
-    if parts == 1 and sweep.supports(block, parts):
-        on_gpu = sweep.sweep
-    elif parts is not None and sweep.supports(block, parts) and not any(shown_layout(block.values)):
-        # JAX cannot batch a collective of arrays that Explicit axes split.
-        on_gpu = functools.partial(measure_parts, sweep.sweep, parts)
+    if parts is not None and sweep.supports(block, parts):
+        on_gpu = sweep.sweep if parts == 1 else functools.partial(measure_parts, sweep.sweep, parts)
+    if parts != 1 and shown_layout(block.values)[block.form.axis]:
+        on_gpu = None  # JAX cannot look up a pivot in parts that an Explicit axis splits.
     return _by_platform(on_gpu, functools.partial(_two_passes, parts), block)
 
 

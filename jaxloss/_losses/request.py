@@ -42,6 +42,7 @@ class Plan:
     reduction: str
     return_softmax: bool
     return_metrics: bool
+    return_entropy: bool
     vocab_axes: Axes
     batch_axes: Axes
     implementation: str | None
@@ -54,14 +55,15 @@ def prepare(
     labels: ArrayInput,
     *,
     axis: int,
-    ignore_index: int | None,
-    mask: ArrayInput | None,
-    weights: ArrayInput | None,
-    class_weights: ArrayInput | None,
-    label_smoothing: Scalar,
     reduction: str,
-    normalizer: Scalar | None,
-    return_metrics: bool,
+    ignore_index: int | None = None,
+    mask: ArrayInput | None = None,
+    weights: ArrayInput | None = None,
+    class_weights: ArrayInput | None = None,
+    label_smoothing: Scalar = 0.0,
+    normalizer: Scalar | None = None,
+    return_metrics: bool = False,
+    return_entropy: bool = False,
     return_softmax: bool = False,
     softcap: float | None = None,
     temperature: Scalar | None = None,
@@ -70,7 +72,9 @@ def prepare(
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
     implementation: str | None = None,
+    head: tuple[Any, int] | None = None,
 ) -> tuple[Inputs, Plan]:
+    """With `head`, a weight and its number of classes, `values` are the hidden states."""
     checks.one_of("reduction", reduction, REDUCTIONS)
     checks.one_of("implementation", implementation, IMPLEMENTATIONS)
     if normalizer is not None and reduction != "mean":
@@ -94,7 +98,8 @@ def prepare(
         raise ValueError(f"axis={axis} is out of range for {kind} {values.shape}")
     axis %= values.ndim
     batch = values.shape[:axis] + values.shape[axis + 1 :]
-    width = values.shape[axis]
+    by_class, width = head or (values, values.shape[axis])
+    shape = (*batch[:axis], width, *batch[axis:])
     total = width * bound_size(vocab_axes)
     classes = _count_classes(num_classes, total)
 
@@ -110,10 +115,10 @@ def prepare(
         ignore_index = checks.static_int("ignore_index", ignore_index)
     empty_list = isinstance(labels, list | tuple) and not labels and batch == (0,)
     labels = np.zeros(0, np.int32) if empty_list else checks.as_array("labels", labels)
-    targets.check_label_shape(labels, kind, values.shape, axis)
+    targets.check_label_shape(labels, kind, shape, axis)
     if checks.is_integer(labels):
         if classes == 0:
-            raise ValueError(f"{kind} {values.shape} have no classes on axis={axis} to index")
+            raise ValueError(f"{kind} {shape} have no classes on axis={axis} to index")
         targets.check_label_range(labels, mask, batch, ignore_index, classes)
         labels, ignore_index = targets.narrow(labels, ignore_index, classes)
     elif ignore_index is not None and 0 <= ignore_index < classes:
@@ -121,7 +126,7 @@ def prepare(
             f"ignore_index={ignore_index} cannot apply to soft labels; "
             "pass the rows to keep as mask="
         )
-    check_split("vocab_axis_name", vocab_axes, "classes", values)
+    check_split("vocab_axis_name", vocab_axes, "classes", by_class)
     check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
 
     plan = Plan(
@@ -133,6 +138,7 @@ def prepare(
         reduction,
         bool(return_softmax),
         bool(return_metrics),
+        bool(return_entropy),
         vocab_axes,
         batch_axes,
         implementation,

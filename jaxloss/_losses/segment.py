@@ -12,7 +12,7 @@ from jaxloss._core import checks, segments
 from jaxloss._core import segment_softmax as core
 from jaxloss._core.checks import ArrayInput, errors_of
 from jaxloss._core.faults import report
-from jaxloss._core.layout import mesh_of, whole
+from jaxloss._core.layout import mesh_of, on_mesh, whole
 from jaxloss._core.mesh import Axes, AxisName, bound_axes, bound_size, check_split, vary_alike
 from jaxloss._core.numerics import compute_type, poison, times
 from jaxloss._core.parts import Part, over_parts
@@ -268,19 +268,20 @@ def _apply(x: Array, groups: Segments, present: Array, log: bool) -> Array:
 
 @functools.partial(jax.jit, static_argnames=("axes", "are_lengths"))
 def _sequence_softmax(x: Array, table: Array, axes: Axes, are_lengths: bool) -> Array:
-    size = x.shape[0] * bound_size(axes)
-    offsets, bad = _offsets(whole(jnp.asarray(table), mesh_of((x, table))), size, are_lengths)
-    bad = bad.any()
-    report(bad, f"offsets must ascend within [0, {size}]")
-    # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.
-    everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * size
-    offsets = jnp.where(bad, everything, jnp.append(offsets, offsets[-1]))
+    size, mesh = x.shape[0] * bound_size(axes), mesh_of((x, table))
 
     def on_part(part: Part, x: Array, offsets: Array) -> Array:
         groups = segments.from_offsets(offsets, x.shape[0], part)
         return _apply(x, groups, _present(x, groups, None), log=False).astype(x.dtype)
 
-    return over_parts(on_part, axes, (poison(x, bad),), (offsets,))
+    with on_mesh(mesh):
+        offsets, bad = _offsets(whole(jnp.asarray(table), mesh), size, are_lengths)
+        bad = bad.any()
+        report(bad, f"offsets must ascend within [0, {size}]")
+        # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.
+        everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * size
+        offsets = jnp.where(bad, everything, jnp.append(offsets, offsets[-1]))
+        return over_parts(on_part, axes, (poison(x, bad),), (offsets,))
 
 
 @functools.partial(jax.jit, static_argnames=("count", "axes", "are_sorted", "log"))

@@ -3,12 +3,18 @@
 import dataclasses
 from typing import Any
 
-import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxloss._core.checks import ArrayInput, Scalar, errors_of
-from jaxloss._core.layout import AnyMesh, Layout, axes_of, count_shards, shown_layout
-from jaxloss._core.mesh import Axes, AxisName, axis_names, check_disjoint
+from jaxloss._core.layout import (
+    Layout,
+    axes_of,
+    check_mesh,
+    count_shards,
+    mesh_axes,
+    shown_layout,
+)
+from jaxloss._core.mesh import Axes, AxisName, check_disjoint
 from jaxloss._core.shards import Shards
 from jaxloss._losses.dense import dense_loss
 from jaxloss._losses.request import prepare
@@ -75,25 +81,12 @@ def sharded_cross_entropy(
     return dense_loss(inputs, dataclasses.replace(plan, shards=Shards(mesh, layout)))
 
 
-def _mesh_axes(name: str, value: AxisName, mesh: AnyMesh) -> Axes:
-    axes = axis_names(name, value)
-    if not set(axes) <= set(mesh.axis_names):
-        raise ValueError(
-            f"{name}={value!r} must be among the mesh's axes {mesh.axis_names}; "
-            "pass one of those, a tuple of them, or () for none"
-        )
-    return axes
-
-
 def _choose_layout(
     logits: Any, axis: int, mesh: Any, vocab_axis_name: AxisName, batch_axis_name: AxisName
 ) -> Layout:
-    if not isinstance(mesh, Mesh | AbstractMesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh; got {mesh!r}")
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        raise ValueError("inside a shard_map, call cross_entropy(..., vocab_axis_name=...)")
-    vocab_axes = _mesh_axes("vocab_axis_name", vocab_axis_name, mesh)
-    batch_axes = _mesh_axes("batch_axis_name", batch_axis_name, mesh)
+    check_mesh(mesh, logits, "call cross_entropy(..., vocab_axis_name=...)")
+    vocab_axes = mesh_axes("vocab_axis_name", vocab_axis_name, mesh)
+    batch_axes = mesh_axes("batch_axis_name", batch_axis_name, mesh)
     check_disjoint(vocab_axes, batch_axes)
     shown = shown_layout(logits)
     taken = sum(shown, ())

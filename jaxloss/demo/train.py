@@ -72,9 +72,13 @@ class Trainer:
         tokens, labels = jax.lax.with_sharding_constraint(
             batch, NamedSharding(self.mesh, P("data"))
         )
-        return jaxloss.sharded_cross_entropy(
-            nnx.merge(self.graph, params)(tokens),
+        model = nnx.merge(self.graph, params)
+        return jaxloss.linear_cross_entropy(
+            model(tokens),
+            model.head.kernel,
             labels,
+            bias=model.head.bias,
+            layout="hv",
             mesh=self.mesh,
             vocab_axis_name="model",
             batch_axis_name="data",
@@ -84,7 +88,8 @@ class Trainer:
 
     def _optax_loss(self, params: Any, batch: Batch) -> Array:
         tokens, labels = batch
-        logits = nnx.merge(self.graph, params)(tokens)[..., : self.corpus.vocabulary_size]
+        model = nnx.merge(self.graph, params)
+        logits = model.head(model(tokens))[..., : self.corpus.vocabulary_size]
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels.clip(0))
         return losses.mean(where=labels != _IGNORE)
 

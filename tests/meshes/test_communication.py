@@ -58,7 +58,7 @@ def test_the_reader_sees_each_kind_of_collective():
     function = jax.shard_map(local, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
     found = collectives(compiled(function, abstract(mesh, (3,), jnp.float32)))
     want = [("add", 1, 4), ("all-gather", 12, 48), ("minimum", 3, 12)]
-    assert sorted(found) == list(map(Collective._make, want))
+    assert sorted(found) == [Collective(*fields) for fields in want]
 
 
 @pytest.mark.parametrize("soft", [False, True], ids=["hard", "soft"])

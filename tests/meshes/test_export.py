@@ -13,6 +13,15 @@ from tests.test_transforms import CALLS, OPTIONS
 DENSE = ("cross_entropy", "softmax_with_cross_entropy", "cross_entropy_from_probs", "nll_loss")
 
 
+def fused(name, x, y, **options):
+    """The hidden states and the weight are both made from `x`."""
+    hidden, weight = x.sum(1, keepdims=True), x.sum(0, keepdims=True)
+    if "mesh" not in options:
+        hidden, weight = jax.lax.psum(hidden, "model"), jax.lax.psum(weight, "data")
+    rest = (hidden * 2, weight) if name == "linear_distillation_loss" else (y,)
+    return getattr(jaxloss, name)(hidden, weight, *rest, **options)
+
+
 def lower(function, kind):
     mesh = AbstractMesh((2, 4), ("data", "model"), (kind, kind))
     x = jax.ShapeDtypeStruct(
@@ -31,6 +40,8 @@ def test_global_arrays(name, kind):
     def call(x, y, mesh):
         if name == "sharded_cross_entropy":
             return jaxloss.sharded_cross_entropy(x, y, mesh=mesh, **OPTIONS)
+        if name.startswith("linear"):
+            return fused(name, x, y, mesh=mesh, vocab_axis_name="model")
         if name == "sequence_softmax":
             return jaxloss.sequence_softmax(x, lengths=y)
         return CALLS[name](x, y)
@@ -46,6 +57,8 @@ def test_axis_names(name):
         function, names = getattr(jaxloss, name), {"batch_axis_name": "data"}
         if name in DENSE:
             result = function(x, y, vocab_axis_name="model", **names)
+        elif name.startswith("linear"):
+            result = fused(name, x, y, vocab_axis_name="model", **names)
         elif name == "sequence_softmax":
             result = function(x, [0, 50, 80], **names)
         else:

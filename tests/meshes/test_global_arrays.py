@@ -1,5 +1,6 @@
 """Plain and sharded calls on global arrays: the values, and that the logits never move."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import checkify
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import jaxloss
 from bench.programs import collectives
@@ -277,6 +280,7 @@ def test_second_derivatives(style, kind, implementation):
     ("style", "kind", "options"),
     [
         ("plain", EXPLICIT, {}),
+        ("plain", (EXPLICIT, AUTO), {}),
         ("sharded", EXPLICIT, {}),
         ("sharded", AUTO, {}),
         ("sharded", AUTO, {"spmd_axis_name": "data"}),
@@ -344,3 +348,31 @@ def test_bfloat16_under_scan_and_checkpoint(style, kind):
 def test_errors(options, error, message):
     with pytest.raises(error, match=f"^sharded_cross_entropy: .*{message}"):
         jaxloss.sharded_cross_entropy(*problem((3, 8)), **{"mesh": cpu_mesh()} | options)
+
+
+def test_a_mesh_that_is_not_the_arrays():
+    x, labels = problem((4, 8))
+    with pytest.raises(ValueError, match=r"but the arrays .* pass that mesh"):
+        jaxloss.sharded_cross_entropy(place(cpu_mesh(), x), labels, mesh=cpu_mesh((4, 2)))
+
+
+@pytest.mark.parametrize("vocab", ["model", ()], ids=str)
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_an_unnamed_auto_axis_that_also_splits_the_classes(vocab, on_gpu):
+    layout = LAYOUTS["two vocabulary axes"]
+    mesh = cpu_mesh(layout.mesh)
+    x, labels = problem(layout.shape, soft=not on_gpu)
+    want = oracle.dense(x, labels)
+    with gpu_formulation() if on_gpu else contextlib.nullcontext():
+        both = jax.value_and_grad(loss_in_style("sharded", mesh, vocab))
+        got = run_in_place(both, place(mesh, x, *layout.spec), labels)
+    jax.tree.map(close, got, (want.loss, want.gradient))
+
+
+def test_reduced_logits():
+    x, labels = problem((4, 8))
+    want = oracle.dense(x, labels)
+    x = jax.device_put(x, NamedSharding(cpu_mesh(kind=EXPLICIT), P("data", reduced={"model"})))
+    value, gradient = jax.jit(jax.value_and_grad(jaxloss.cross_entropy))(x, labels)
+    close(value, want.loss)
+    close(jax.sharding.reshard(gradient, x.sharding.update(spec=P())), want.gradient)

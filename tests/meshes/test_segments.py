@@ -81,18 +81,22 @@ def test_global_arrays(kind, spec, set_mesh):
     assert max(found.entries for found in collectives(program)) <= rows * 4
 
 
-@pytest.mark.parametrize("check_vma", [False, True])
-def test_inside_shard_map(check_vma):
-    axes = ("data", "model")
-    split = P(axes)
+@pytest.mark.parametrize(
+    ("axes", "check_vma"),
+    [(("data", "model"), False), (("data", "model"), True), (("data",), True)],
+)
+def test_inside_shard_map(axes, check_vma):
+    mesh, split = cpu_mesh(kind=EXPLICIT), P(axes)
+    args = [place(mesh, a, ("data", "model")) for a in (X, PROBE, LABELS, SHUFFLED, MASK)]
     mapped = jax.shard_map(
         functools.partial(all_functions, batch_axis_name=axes),
-        mesh=cpu_mesh(),
+        mesh=mesh,
+        axis_names=set(axes),
         in_specs=(split,) * 5 + (P(),),
         out_specs=(split, split, split, (P(), split)),
         check_vma=check_vma,
     )
-    check(jax.jit(mapped)(X, PROBE, LABELS, SHUFFLED, MASK, LENGTHS), 1 if check_vma else 8)
+    check(jax.jit(mapped)(*args, LENGTHS), 1 if check_vma else 8)
 
 
 @pytest.mark.parametrize("style", ["explicit", "checked", "unchecked"])
@@ -133,3 +137,11 @@ def test_errors():
     for spec, message in ((P(), "holds the same entries"), (P("data"), r"within \[0, 8\]")):
         with pytest.raises(ValueError, match=message):
             jax.jit(jax.shard_map(local, mesh=cpu_mesh(), in_specs=spec, out_specs=spec))(X[:8])
+
+
+@pytest.mark.parametrize("spec", [("data",), ("data", "model")], ids=str)
+def test_vmap_over_an_explicit_axis(spec):
+    mesh = cpu_mesh(kind=EXPLICIT)
+    args = [np.stack([a, a[::-1]]) for a in (X, PROBE, LABELS, SHUFFLED, MASK)]
+    args = [place(mesh, a, *spec) for a in args] + [place(mesh, np.stack([LENGTHS] * 2), "data")]
+    check(jax.tree.map(lambda a: np.asarray(a)[0], jax.jit(jax.vmap(all_functions))(*args)))

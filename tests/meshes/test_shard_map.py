@@ -13,6 +13,7 @@ from tests import oracle
 from tests.helpers import (
     AUTO,
     EXPLICIT,
+    axis_types,
     close,
     cpu_mesh,
     every_option,
@@ -96,16 +97,21 @@ def test_tuples_of_names_and_second_derivatives(spec, vocab, batch):
     close(second, oracle.derivative(lambda x: (oracle.dense(x, labels).gradient * probe).sum(), x))
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
-def test_a_shard_map_over_the_batch_alone(kind):
-    mesh = cpu_mesh(kind=kind)
-    x, labels = problem((4, 8))
-    local = jax.value_and_grad(functools.partial(jaxloss.cross_entropy, batch_axis_name="data"))
+@axis_types
+@pytest.mark.parametrize("soft", [False, True], ids=["hard", "soft"])
+def test_a_shard_map_that_leaves_out_an_axis_of_the_classes(kind, soft):
+    mesh = cpu_mesh((2, 2, 2), kind)
+    x, labels = problem((4, 1024), soft=soft)
+    specs = SPLIT, SPLIT if soft else P("data")
+    local = jax.value_and_grad(functools.partial(jaxloss.cross_entropy, **NAMES))
     both = jax.shard_map(
-        local, mesh=mesh, axis_names={"data"}, in_specs=P("data"), out_specs=(P(), P("data"))
+        local, mesh=mesh, axis_names={"data", "model"}, in_specs=specs, out_specs=(P(), SPLIT)
     )
     want = oracle.dense(x, labels)
-    got = jax.jit(both)(place(mesh, x, *SPLIT), place(mesh, labels, "data"))
+    with gpu_formulation():
+        got = jax.jit(both)(
+            place(mesh, x, "data", ("model", "seq")), place(mesh, labels, *specs[1])
+        )
     jax.tree.map(close, got, (want.loss, want.gradient))
 
 

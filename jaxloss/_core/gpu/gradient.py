@@ -57,7 +57,10 @@ def _of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: An
     scores, pull_back = jax.vjp(lambda x: blocks.score(x, form), x)
     power = blocks.exponent(scores - shift, block.scale, bounded=form.softcap is not None)
     weights = 1 if block.class_weights is None else block.class_weights
-    result = pull.rest * jnp.exp(power)
+    slope = (
+        pull.rest if pull.moment is None else pull.rest + pull.moment * (1 + blocks.finite(power))
+    )
+    result = slope * jnp.exp(power)
     if wide.soft is not None:
         result += pull.dot * weights * keep(block.real, wide.soft)
     result = jnp.where(column == pivot, pull.gap, result)

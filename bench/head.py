@@ -1,0 +1,134 @@
+"""Contests for the language-model head: the mean loss and both its gradients."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jaxloss
+from bench.harness import (
+    FLOOR,
+    Contest,
+    Runner,
+    installed,
+    jax_runner,
+    to_torch,
+    torch_device,
+    torch_runner,
+)
+
+LEAN, HALF, TENFOLD = "jaxloss, lean", "jaxloss, half ignored", "jaxloss, 10x tokens"
+PADDED = "optax, padded"
+_ALIGNMENT, _LIGER_CHUNK = 128, 2048
+
+
+def _inputs(tokens: int, features: int, classes: int, dtype: str) -> tuple[Array, Array, Array]:
+    @jax.jit
+    def draw(keys: Array) -> tuple[Array, Array, Array]:
+        hidden = jax.random.normal(keys[0], (tokens, features))
+        weight = jax.random.normal(keys[1], (classes, features)) * 2 / features**0.5
+        labels = jax.random.randint(keys[2], (tokens,), 0, classes)
+        return hidden.astype(dtype), weight.astype(dtype), labels
+
+    return draw(jax.random.split(jax.random.key(0), 3))
+
+
+def _aligned(weight: Array) -> Array:
+    return jnp.pad(weight, ((0, -weight.shape[0] % _ALIGNMENT), (0, 0)))
+
+
+def _three_products(hidden: Array, weight: Array) -> tuple[Array, Array]:
+    logits = lax.optimization_barrier(hidden @ weight.T)
+    return logits @ weight, logits.T @ hidden
+
+
+def _plain(hidden: Array, weight: Array, labels: Array) -> Array:
+    log_p = jax.nn.log_softmax(hidden.astype(jnp.float32) @ weight.astype(jnp.float32).T)
+    return -jnp.take_along_axis(log_p, labels.clip(0)[:, None], 1)[:, 0].mean(where=labels >= 0)
+
+
+def _optax(padded: bool, hidden: Array, weight: Array, labels: Array) -> Array:
+    import optax
+
+    logits = (hidden @ (_aligned(weight) if padded else weight).T).astype(jnp.float32)
+    if padded:
+        logits = jnp.where(jnp.arange(logits.shape[1])[None] < len(weight), logits, -jnp.inf)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def _tokamax(hidden: Array, weight: Array, labels: Array) -> Runner:
+    import tokamax
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()  # It would parse our command line.
+
+    def loss(hidden: Array, kernel: Array, labels: Array) -> Array:
+        # Its own mean is summed in the inputs' type, and fails the check.
+        return tokamax.linear_softmax_cross_entropy_loss(
+            hidden, labels, kernel, reduction="none", implementation="chunked_xla"
+        ).mean(dtype=jnp.float32)
+
+    runner = jax_runner(jax.value_and_grad(loss, (0, 1)), hidden, weight.T, labels)
+    return dataclasses.replace(runner, to_jax=lambda r: (r[0], r[1][0], r[1][1].T))
+
+
+def _in_torch(name: str, hidden: Array, weight: Array, labels: Array) -> Runner:
+    import torch
+
+    function: Any
+    if name == "Liger":
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+        # Its default chunks are far smaller than ours, and slower.
+        factor = -(-_LIGER_CHUNK * len(weight) // hidden.size)
+        function = partial(liger_fused_linear_cross_entropy, chunk_mem_const=factor)
+    elif name == "CCE":
+        from cut_cross_entropy import linear_cross_entropy
+
+        function = partial(linear_cross_entropy, filter_eps=None)
+    else:
+        torch.compiler.reset()
+        function = torch.compile(
+            lambda h, w, y: torch.nn.functional.cross_entropy((h @ w.T).float(), y), dynamic=False
+        )
+    target = to_torch(labels)
+    return torch_runner(lambda h, w: function(h, w, target), (hidden, weight))
+
+
+def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
+    """`sizes` are tokens, features and classes."""
+    hidden, weight, labels = inputs = _inputs(*sizes, dtype)
+    halved = (hidden, weight, labels.at[::2].set(-100))
+    tenfold = (jnp.tile(hidden, (10, 1)), weight, jnp.tile(labels, 10))
+
+    def in_jax(loss: Callable[..., Array], inputs: Any = inputs) -> Callable[[], Runner]:
+        return partial(jax_runner, jax.value_and_grad(loss, (0, 1)), *inputs)
+
+    ours = jaxloss.linear_cross_entropy
+    builders = {"jaxloss": in_jax(ours)}
+    if installed("optax"):
+        builders["optax"] = in_jax(partial(_optax, False))
+        if len(weight) % _ALIGNMENT:
+            builders[PADDED] = in_jax(partial(_optax, True))
+    if torch_device():
+        builders["torch.compile"] = partial(_in_torch, "torch.compile", *inputs)
+    for name, module in (("Liger", "liger_kernel"), ("CCE", "cut_cross_entropy")):
+        if torch_device() == "cuda" and installed(module):
+            builders[name] = partial(_in_torch, name, *inputs)
+    if installed("tokamax"):
+        builders["Tokamax"] = partial(_tokamax, *inputs)
+    builders[LEAN] = in_jax(partial(ours, schedule="lean"))
+
+    reference = jax.jit(jax.value_and_grad(_plain, (0, 1)))
+    value, (of_hidden, of_weight) = expected = reference(*inputs)
+    entrants: Any = {FLOOR: (partial(jax_runner, _three_products, hidden, _aligned(weight)), None)}
+    entrants |= {name: (build, expected) for name, build in builders.items()}
+    entrants[HALF] = in_jax(ours, halved), reference(*halved)
+    entrants[TENFOLD] = in_jax(ours, tenfold), (value, jnp.tile(of_hidden / 10, (10, 1)), of_weight)
+    # Tokamax keeps its log-normaliser in the inputs' type.
+    tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, {"Tokamax": 0.1})
+    return Contest(hidden.nbytes, tolerance, entrants, lenient)

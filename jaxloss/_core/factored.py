@@ -1,0 +1,72 @@
+"""A block's sums and gradient from one pass, for a gradient that goes into matrix products.
+
+Without smoothing, the gradient off the pivot is `exp(power)` times one factor for each row. The
+exponentials can be stored while they are summed, and the products can apply the factor to their
+small operands. That needs a shift before the maximum is known, and the range of bfloat16.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._core import block as blocks
+from jaxloss._core.block import Block, Frame, Sums, keep
+from jaxloss._core.gpu.gradient import gradient
+from jaxloss._core.mesh import vary_alike
+
+_SAMPLE = 128
+_LARGEST_SUM = 2.0**60  # Its inverse, times a hidden state, must not flush to zero.
+
+
+def exponentials(block: Block) -> tuple[Frame, Sums, Array]:
+    """The frame, the sums and their bfloat16 gradient for a cotangent of 1 on `rest` alone.
+
+    The shift is the largest of the label's logit and a few others. If a row's maximum lies far
+    above that, the pass runs again with the maxima.
+    """
+    block = vary_alike(block)
+    frozen, form = lax.stop_gradient(block), block.form
+    assert block.label is not None and form.axis == 1
+    peak = blocks.find_peak(frozen.values, frozen) if form.peaks else None
+
+    def largest_of(count: int | None) -> Array:
+        values, real = jax.tree.map(lambda x: x[:, :count], (frozen.values, frozen.real))
+        return keep(real, values, -jnp.inf).max(1, keepdims=True)
+
+    def attempt(largest: Array) -> tuple[Frame, Sums, Array]:
+        frame = Frame(keep(block.live, blocks.shift_for(largest, form)), block.label, peak, None)
+        sums = blocks.block_sums(frozen, frame, masked=False)
+        unit = Sums(rest=jnp.ones_like(largest), gap=jnp.zeros_like(largest))
+        return frame, sums, gradient(None, block, frame, unit).astype(jnp.bfloat16)
+
+    def again(_: Any) -> tuple[Any, Array]:
+        return attempt(largest_of(None)), jnp.zeros_like(overflows)
+
+    if peak is not None:
+        return attempt(peak.value)
+    at_label = blocks.pick(frozen.values, block.label, 1)
+    at_label = keep(blocks.holds(block, block.label), at_label, -jnp.inf)
+    first = attempt(jnp.maximum(largest_of(_SAMPLE), at_label))
+    assert first[1].rest is not None
+    overflows = (first[1].rest > _LARGEST_SUM).any()
+    # A loop of at most one step works in place, where a `cond` would copy the exponentials.
+    return lax.while_loop(lambda state: state[1], again, (first, overflows))[0]
+
+
+def factor_gradient(block: Block, unfinished: Array, cotangent: Sums) -> tuple[Array, Array]:
+    """A matrix and a factor for each row, whose product is the gradient for `cotangent`."""
+    assert block.label is not None and cotangent.rest is not None and cotangent.gap is not None
+    held = blocks.holds(block, block.label)
+    value = keep(held, blocks.pick(block.values, block.label, 1))
+    (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), vary_alike((value, cotangent))[0])[
+        1
+    ](keep(held, cotangent.gap))
+    # A shard far below the maximum has a factor of 0, and may yet hold the pivot.
+    least = lax.stop_gradient(jnp.maximum(abs(at_pivot) / _LARGEST_SUM**1.25, 2.0**-120))
+    factor = keep(block.live, cotangent.rest)
+    factor = jnp.where(abs(factor) < least, least, factor)
+    rows, column = jnp.arange(held.shape[0]), keep(held, block.label, unfinished.shape[1])[:, 0]
+    entries = (at_pivot / factor)[:, 0].astype(unfinished.dtype)
+    return unfinished.at[rows, column].set(entries, mode="drop", unique_indices=True), factor

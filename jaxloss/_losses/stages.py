@@ -1,0 +1,133 @@
+"""The stages on either side of the statistics, which the dense losses and the fused head share."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._core import block as blocks
+from jaxloss._core.block import Block, Form, Frame, Sums, keep
+from jaxloss._core.checks import SCALAR_RANGES
+from jaxloss._core.faults import report
+from jaxloss._core.layout import follow, mesh_of, whole
+from jaxloss._core.mesh import bound_size, shard_start
+from jaxloss._core.numerics import compute_type, poison
+from jaxloss._core.objective import Objective, objective
+from jaxloss._core.reduction import Rows
+from jaxloss._core.targets import Targets, make_targets
+from jaxloss._losses.request import Inputs, Plan, Scalars
+
+
+class Canonical(NamedTuple):
+    values: Array
+    targets: Targets
+    class_weights: Array | None
+    scalars: Scalars
+
+
+class Columns(NamedTuple):
+    """Facts about a range of classes, shaped to broadcast against its logits."""
+
+    first: Array  # The class in its first column.
+    real: Array | None
+    class_weights: Array | None
+
+
+def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
+    values, dtype = inputs.values, compute_type(inputs.values.dtype)
+    weights, class_weights, scalars = jax.tree.map(
+        lambda x: jnp.asarray(x, dtype), (inputs.weights, inputs.class_weights, inputs.scalars)
+    )
+    targets = make_targets(
+        inputs.labels,
+        inputs.mask,
+        weights,
+        values=values,
+        axis=plan.axis,
+        classes=plan.classes,
+        ignore_index=plan.ignore_index,
+    )
+    checked = {}
+    for name, value in scalars._asdict().items():
+        if value is not None:
+            wanted, allowed = SCALAR_RANGES[name]
+            report(~allowed(value), f"{name} must be {wanted}")
+            checked[name] = poison(value, ~allowed(value))
+    return Canonical(values, targets, class_weights, scalars._replace(**checked))
+
+
+def describe_columns(column: Array, axis: int, class_weights: Array | None, plan: Plan) -> Columns:
+    """This shard's columns, which `column` numbers from 0 along `axis`."""
+    width = column.shape[axis]
+    first = shard_start(width, plan.vocab_axes)
+    padded = plan.classes != width * bound_size(plan.vocab_axes)
+    real = column + first < plan.classes if padded else None
+    if class_weights is not None:
+        if class_weights.shape == (width,):
+            others = (*range(axis), *range(axis + 1, column.ndim))
+            class_weights = jnp.expand_dims(class_weights, others)
+        else:
+            class_weights = blocks.look_up(whole(class_weights, mesh_of(column)), column + first)
+        class_weights = keep(real, follow(class_weights, column))
+    return Columns(first, real, class_weights)
+
+
+def scale_of(scalars: Scalars, plan: Plan, dtype: Any) -> Array | None:
+    """What turns a score into a final logit."""
+    if plan.softcap is None and scalars.temperature is None:
+        return None
+    scale = jnp.asarray(plan.softcap or 1, compute_type(dtype))
+    return scale if scalars.temperature is None else scale / scalars.temperature
+
+
+def make_block(
+    values: Array, targets: Targets, columns: Columns, scalars: Scalars, plan: Plan
+) -> Block:
+    label = None if targets.label is None else targets.label - columns.first
+    form = Form(
+        plan.kind,
+        plan.axis,
+        plan.softcap,
+        spread=scalars.label_smoothing is not None,
+        peaks=plan.return_metrics,
+        softmax=plan.return_softmax,
+        moment=plan.return_entropy,
+    )
+    scale = scale_of(scalars, plan, values.dtype)
+    return Block(
+        values, label, targets.soft, columns.class_weights, scale, targets.kept, columns.real, form
+    )
+
+
+def finish(frame: Frame, sums: Sums, targets: Targets, scalars: Scalars, plan: Plan) -> Objective:
+    """The objective of whole rows."""
+    # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
+    shift, scale = keep(targets.kept, frame.shift), scale_of(scalars, plan, frame.shift.dtype)
+    return objective(sums, shift, scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
+
+
+def weighted(x: Array, targets: Targets) -> Array:
+    x = keep(targets.kept, x)
+    return x if targets.weights is None else x * targets.weights
+
+
+def weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool) -> Rows:
+    """The rows' results, with the class axis still at size 1."""
+    share = row.mass if by_class else jnp.ones_like(targets.kept, row.loss.dtype)
+    bad = targets.invalid | (targets.kept & row.void & row.has_terms)
+    rows = Rows(weighted(poison(row.loss, bad), targets), weighted(share, targets))
+    if frame.peak is None:
+        return rows
+    nll = poison(row.nll, bad)
+    wanted = targets.label if frame.soft_peak is None else frame.soft_peak.column
+    correct = keep((frame.peak.column == wanted) & ~jnp.isnan(nll), share)
+    return rows._replace(
+        nll=weighted(nll, targets), correct=weighted(correct, targets), invalid=targets.invalid
+    )
+
+
+def public(*parts: Any) -> Any:
+    """The first part alone, or a tuple with the others that were asked for."""
+    first, *others = (part for part in parts if part is not None)
+    return (first, *others) if others else first

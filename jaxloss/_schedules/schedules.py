@@ -1,0 +1,125 @@
+"""The ways to run a loss over logits that never exist whole, with their derivative rules."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxloss._core.block import keep
+from jaxloss._core.mesh import Axes, vary_alike, zeros_as
+from jaxloss._schedules.loops import Backward, Masks, run_pass, scrub
+from jaxloss._schedules.tile import Operands, Tile, Work, only
+from jaxloss._schedules.tiling import Products, Tiling
+
+_FEATURE_ALIGNMENT = 8
+
+
+def at_once(work: Work, products: tuple[Products, ...], operands: Operands, masks: Masks) -> Any:
+    """As `recomputing`, in one tile and with no custom rule."""
+    logits = tuple(
+        how.logits(keep(masks.kept, hidden), scrub(weight, masks.real, how.class_axis))
+        for how, hidden, weight in zip(products, operands.hidden, operands.weight, strict=True)
+    )
+    found = work(Tile(logits, operands.extras, masks.real))
+    return jax.tree.map(lambda x: keep(masks.kept, x, False)[None], found)
+
+
+def recomputing(work: Work, tiling: Tiling, operands: Operands, masks: Masks, axes: Axes) -> Any:
+    """The outputs and notes, [strips, tokens, 1]. The backward pass forms the logits again.
+
+    `axes` are those over which `work` has collectives.
+    """
+    return _recomputing(work, tiling, *_align(tiling, operands, masks, axes))
+
+
+def summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks, axes: Axes) -> Any:
+    """The sum of the one output, and the notes. The forward pass forms the gradients too."""
+    return _summing(work, tiling, *_align(tiling, operands, masks, axes))
+
+
+def _align(tiling: Tiling, operands: Operands, masks: Masks, axes: Axes) -> tuple[Operands, Masks]:
+    """Pads for the matrix units, and types the inputs so that no loop sums over batch axes."""
+    hidden, weights, extras = operands
+    classes = weights[0].shape[tiling.products[0].class_axis]
+    missing = max(tiling.classes - classes, 0)
+
+    def pad(x: Array, axis: int, count: int) -> Array:
+        return jnp.pad(x, [(0, count if i == axis else 0) for i in range(2)]) if count else x
+
+    def pad_features(x: Array, axis: int) -> Array:
+        return pad(x, axis, -x.shape[axis] % _FEATURE_ALIGNMENT)
+
+    hidden = tuple(pad_features(x, 1) for x in hidden)
+    weights = tuple(
+        pad_features(pad(x, how.class_axis, missing), 1 - how.class_axis)
+        for x, how in zip(weights, tiling.products, strict=True)
+    )
+    real = jnp.ones((1, classes), bool) if missing and masks.real is None else masks.real
+    real, by_class = jax.tree.map(lambda x: pad(x, 1, missing), (real, extras.by_class))
+
+    by_row = (extras.by_token, extras.shared, masks.kept)
+    hidden, weights, by_class, real, _ = everything = vary_alike(
+        (hidden, weights, by_class, real, by_row)
+    )
+    by_token, shared, kept = vary_alike(by_row, everything, but=axes)
+    return Operands(hidden, weights, type(extras)(by_token, by_class, shared)), Masks(kept, real)
+
+
+def _unwrap(operands: Any, masks: Any) -> tuple[Operands, Masks, Operands]:
+    """The arguments of a forward rule, and the operands whose gradient is wanted."""
+    wanted = jax.tree.map(lambda x: x.value if x.perturbed else None, operands)
+    return *custom_vjp_primal_tree_values((operands, masks)), wanted
+
+
+def _instantiate(cotangent: Any) -> Any:
+    return (
+        zeros_as(cotangent.aval, cotangent.shape) if type(cotangent) is SymbolicZero else cotangent
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _recomputing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
+    return run_pass(work, tiling, operands, masks)[:2]
+
+
+def _recomputing_forward(work: Work, tiling: Tiling, *arguments: Any) -> Any:
+    operands, masks, wanted = _unwrap(*arguments)
+    outputs, notes, _ = run_pass(work, tiling, operands, masks)
+    return (outputs, notes), (operands, masks, wanted, notes)
+
+
+def _recomputing_backward(work: Work, tiling: Tiling, saved: Any, cotangents: Any) -> Any:
+    operands, masks, wanted, notes = saved
+    backward = Backward(wanted, jax.tree.map(_instantiate, cotangents[0]), notes)
+    gradients = run_pass(work, tiling, operands, masks, backward)[2]
+    return jax.tree.map(
+        lambda x, like: x.astype(like.dtype), gradients, only(gradients, wanted)
+    ), None
+
+
+_recomputing.defvjp(_recomputing_forward, _recomputing_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
+    outputs, notes, _ = run_pass(work, tiling, operands, masks)
+    return outputs.sum(), notes
+
+
+def _summing_forward(work: Work, tiling: Tiling, *arguments: Any) -> Any:
+    operands, masks, wanted = _unwrap(*arguments)
+    outputs, notes, gradients = run_pass(work, tiling, operands, masks, Backward(wanted))
+    # They stay unrounded until the cotangent, which holds any loss scale, has multiplied them.
+    types = jax.tree.map(lambda x: jnp.zeros(0, x.dtype), only(gradients, wanted))
+    return (outputs.sum(), notes), (gradients, types)
+
+
+def _summing_backward(work: Work, tiling: Tiling, saved: Any, cotangents: Any) -> Any:
+    factor = _instantiate(cotangents[0])
+    return jax.tree.map(lambda x, like: (x * factor).astype(like.dtype), *saved), None
+
+
+_summing.defvjp(_summing_forward, _summing_backward, symbolic_zeros=True)

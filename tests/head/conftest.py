@@ -1,0 +1,19 @@
+import jax
+import pytest
+
+from jaxloss._schedules import tiling
+
+
+@pytest.fixture(scope="package", autouse=True)
+def exact_products_and_narrow_strips():
+    """A GPU's default products would round float32, and the usual strips are too wide to test."""
+    with pytest.MonkeyPatch.context() as patch, jax.default_matmul_precision("highest"):
+        for name in ("_TILE_BYTES", "_CPU_TILE_BYTES"):
+            patch.setattr(tiling, name, 6)
+        yield
+
+
+@pytest.fixture(params=["fast", "lean", "autodiff"])
+def route(request):
+    """The keywords that pick one way to run the head."""
+    return {"implementation" if request.param == "autodiff" else "schedule": request.param}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -142,10 +143,11 @@ def measure(contest: Contest, rounds: int) -> dict[str, dict[str, Any]]:
                 min(max(int(_ROUND_SECONDS / _seconds_per_call(runner, 2)), 1), 50),
             )
 
-    # Contestants take turns, so that a drifting clock or a noisy neighbour hits them alike.
+    # Contestants take turns, so that a drifting clock or a noisy neighbour hits them alike. The
+    # order changes, because a long run leaves a GPU hot and slow for whoever comes next.
     times: dict[str, list[float]] = {name: [] for name in ready}
-    for _ in range(rounds):
-        for name, (runner, calls) in ready.items():
+    for turn in range(rounds):
+        for name, (runner, calls) in random.Random(turn).sample(list(ready.items()), len(ready)):
             times[name].append(_seconds_per_call(runner, calls) * 1e3)
     for name, ms in times.items():
         records[name] |= {"median_ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)}

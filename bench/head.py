@@ -129,6 +129,6 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
     entrants |= {name: (build, expected) for name, build in builders.items()}
     entrants[HALF] = in_jax(ours, halved), reference(*halved)
     entrants[TENFOLD] = in_jax(ours, tenfold), (value, jnp.tile(of_hidden / 10, (10, 1)), of_weight)
-    # Tokamax keeps its log-normaliser in the inputs' type.
-    tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, {"Tokamax": 0.1})
+    # These two keep sums in the inputs' type.
+    tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, {"CCE": 0.1, "Tokamax": 0.1})
     return Contest(hidden.nbytes, tolerance, entrants, lenient)

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -81,20 +80,22 @@ class Training:
 
         def rate(batch: int) -> float | None:
             try:
-                return self.run(batch, 2)[1]
+                return self.run(batch, 2)[1] if bytes_held(self.compiled(batch)) <= limit else None
             except jax.errors.JaxRuntimeError as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise
                 return None
 
-        # In proportion to a batch that fits: too low, since part of the memory does not grow.
-        guess = known * limit / bytes_held(self.compiled(known))
+        # Too low, since some temporaries do not grow with the batch either.
+        state = self.compiled(known).memory_analysis().argument_size_in_bytes
+        guess = known * (limit - state) / (bytes_held(self.compiled(known)) - state)
         ladder = [base << power for power in range(12) for base in (8, 12)]
         at = max(sum(batch <= guess for batch in ladder) - 1, 0)
-        fitting = itertools.takewhile(lambda found: found[1], ((b, rate(b)) for b in ladder[at:]))
-        *_, (batch, speed) = (known, rate(known)), *fitting
-        assert speed is not None
-        return batch, speed
+        while (speed := rate(ladder[at])) is None:
+            at -= 1
+        while (faster := rate(ladder[at + 1])) is not None:
+            at, speed = at + 1, faster
+        return ladder[at], speed
 
 
 def main(argv: list[str] | None = None) -> None:

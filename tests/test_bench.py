@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 from bench import __main__ as cli
-from bench import dense, head, ragged
+from bench import dense, head, ragged, training
 from bench.cases import Case, Target
 from bench.harness import Contest, jax_runner, measure
+from bench.programs import bytes_held
 from bench.report import judge
 
 ROOT = Path(__file__).parent.parent
@@ -61,3 +62,11 @@ def test_published_tables_are_the_stored_runs(path, capsys):
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     assert rows
     assert set(rows) <= set((ROOT / "docs/performance.md").read_text("utf-8").splitlines())
+
+
+def test_the_training_step_and_its_largest_batch(capsys):
+    training.main(["--size", "tiny"])
+    assert "\n| jaxloss | " in capsys.readouterr().out
+    shape = {"classes": 200, "width": 16, "depth": 1, "context": 8}
+    step = training.Training(lambda model, hidden, labels: hidden.sum(dtype=jnp.float32), **shape)
+    assert step.largest_batch(8, bytes_held(step.compiled(12)))[0] == 12

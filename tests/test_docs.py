@@ -11,7 +11,8 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/usage.md", "docs/performance.md", "docs/sharding.md"]
+    "page",
+    ["README.md", "docs/usage.md", "docs/performance.md", "docs/sharding.md", "docs/head.md"],
 )
 def test_examples(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

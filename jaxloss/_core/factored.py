@@ -3,6 +3,7 @@
 Without smoothing, the gradient off the pivot is `exp(power)` times one factor for each row. The
 exponentials can be stored while they are summed, and the products can apply the factor to their
 small operands. That needs a shift before the maximum is known, and the range of bfloat16.
+Nothing here is differentiated.
 """
 
 from typing import Any
@@ -15,6 +16,7 @@ from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Frame, Sums, keep
 from jaxloss._core.gpu.gradient import gradient
 from jaxloss._core.mesh import vary_alike
+from jaxloss._core.numerics import divide
 
 _SAMPLE = 128
 _LARGEST_SUM = 2.0**60  # Its inverse, times a hidden state, must not flush to zero.
@@ -26,18 +28,17 @@ def exponentials(block: Block) -> tuple[Frame, Sums, Array]:
     The shift is the largest of the label's logit and a few others. If a row's maximum lies far
     above that, the pass runs again with the maxima.
     """
-    block = vary_alike(block)
-    frozen, form = lax.stop_gradient(block), block.form
+    block, form = vary_alike(block), block.form
     assert block.label is not None and form.axis == 1
-    peak = blocks.find_peak(frozen.values, frozen) if form.peaks else None
+    peak = blocks.find_peak(block.values, block) if form.peaks else None
 
     def largest_of(count: int | None) -> Array:
-        values, real = jax.tree.map(lambda x: x[:, :count], (frozen.values, frozen.real))
+        values, real = jax.tree.map(lambda x: x[:, :count], (block.values, block.real))
         return keep(real, values, -jnp.inf).max(1, keepdims=True)
 
     def attempt(largest: Array) -> tuple[Frame, Sums, Array]:
         frame = Frame(keep(block.live, blocks.shift_for(largest, form)), block.label, peak, None)
-        sums = blocks.block_sums(frozen, frame, masked=False)
+        sums = blocks.block_sums(block, frame, masked=False)
         unit = Sums(rest=jnp.ones_like(largest), gap=jnp.zeros_like(largest))
         return frame, sums, gradient(None, block, frame, unit).astype(jnp.bfloat16)
 
@@ -46,7 +47,7 @@ def exponentials(block: Block) -> tuple[Frame, Sums, Array]:
 
     if peak is not None:
         return attempt(peak.value)
-    at_label = blocks.pick(frozen.values, block.label, 1)
+    at_label = blocks.pick(block.values, block.label, 1)
     at_label = keep(blocks.holds(block, block.label), at_label, -jnp.inf)
     first = attempt(jnp.maximum(largest_of(_SAMPLE), at_label))
     assert first[1].rest is not None
@@ -64,9 +65,9 @@ def factor_gradient(block: Block, unfinished: Array, cotangent: Sums) -> tuple[A
         1
     ](keep(held, cotangent.gap))
     # A shard far below the maximum has a factor of 0, and may yet hold the pivot.
-    least = lax.stop_gradient(jnp.maximum(abs(at_pivot) / _LARGEST_SUM**1.25, 2.0**-120))
+    least = abs(at_pivot) / _LARGEST_SUM**1.25
     factor = keep(block.live, cotangent.rest)
     factor = jnp.where(abs(factor) < least, least, factor)
     rows, column = jnp.arange(held.shape[0]), keep(held, block.label, unfinished.shape[1])[:, 0]
-    entries = (at_pivot / factor)[:, 0].astype(unfinished.dtype)
+    entries = divide(at_pivot, factor)[:, 0].astype(unfinished.dtype)
     return unfinished.at[rows, column].set(entries, mode="drop", unique_indices=True), factor

@@ -123,9 +123,9 @@ def constrain(x: Array, dimensions: dict[int, Axes], mesh: AnyMesh) -> Array:
     return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
-def whole(table: Array, mesh: AnyMesh) -> Array:
-    """A small one-dimensional `table`, whole on every device."""
-    return constrain(place(table, (), mesh), {0: ()}, mesh)
+def whole(x: Array, mesh: AnyMesh) -> Array:
+    """`x`, whole on every device."""
+    return constrain(place(x, (), mesh), dict.fromkeys(range(x.ndim), ()), mesh)
 
 
 def follow(x: Array, leader: Array) -> Array:

@@ -90,6 +90,12 @@ def zeros_as(like: Any, shape: tuple[int, ...], *others: Array) -> Array:
     return _vary(jnp.zeros(shape, like.dtype), axes)
 
 
+def sum_as(gradient: Array, like: Array) -> Array:
+    """The transpose of `vary_alike` on `like`, in which the sum comes before the rounding."""
+    shared = tuple(sorted(_varying(gradient) - _varying(like)))
+    return (lax.psum(gradient, shared) if shared else gradient).astype(like.dtype)
+
+
 def _vary(x: Array, axes: frozenset[Any]) -> Array:
     missing = tuple(sorted(axes - _varying(x)))
     return lax.pcast(x, missing, to="varying") if missing else x

@@ -1,5 +1,6 @@
 """Small operations whose values and derivatives stay right at 0, infinity and NaN."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,6 +31,13 @@ times.defjvps(
     lambda tangent, _, factor, value: tangent * jnp.where(jnp.isinf(value), 0, value),
     lambda tangent, _, factor, value: factor * tangent,
 )
+
+
+def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which gives way to a more careful `twin` when it is differentiated."""
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
+    return wrapped
 
 
 def tanh(x: Array) -> Array:

@@ -14,7 +14,7 @@ from jaxloss._core.checks import ArrayInput, Scalar, errors_of
 from jaxloss._core.divergences import DIVERGENCES
 from jaxloss._core.layout import AnyMesh
 from jaxloss._core.merge import merge
-from jaxloss._core.mesh import AxisName, bound_size
+from jaxloss._core.mesh import Axes, AxisName, bound_size
 from jaxloss._core.reduction import Rows, reduce_rows
 from jaxloss._core.statistics import summarise
 from jaxloss._losses.head import Arrays, HeadPlan, Shard, open_tile, prepare_head, run_head
@@ -104,9 +104,13 @@ class _Divergence(Work):
     name: str
     plan: Plan
 
+    @property
+    def axes(self) -> Axes:
+        return self.plan.vocab_axes
+
     def __call__(self, tile: Tile) -> tuple[Array, None]:
         _, targets, columns, scalars = open_tile(tile)
-        axes = self.plan.vocab_axes
+        axes = self.axes
 
         def log_softmax(logits: Array) -> Array:
             block = make_block(logits, targets._replace(label=None), columns, scalars, self.plan)

@@ -91,10 +91,10 @@ def prepare_head(
             f"bias must have shape ({width},) for weight {weight.shape}, got {bias.shape}"
         )
 
-    if labels is None:
-        labels = np.zeros(hidden.shape[:-1], np.int32)
-    elif not isinstance(labels, list | tuple) or labels:
-        labels = checks.index_array("labels", labels)
+    # A teacher takes the place of the labels.
+    labels = (
+        np.zeros(hidden.shape[:-1], np.int32) if len(pairs) > 1 else _check_labels(labels, hidden)
+    )
     names: Any = {"vocab_axis_name": vocab_axis_name, "batch_axis_name": batch_axis_name}
     named: Any = [None, None]
     if mesh is not None:
@@ -117,6 +117,21 @@ def prepare_head(
     return arrays, inputs, plan, HeadPlan(products, chunk_size, schedule == "lean", placement)
 
 
+def _check_labels(labels: ArrayInput, hidden: Any) -> Any:
+    array, batch = checks.as_array("labels", labels), hidden.shape[:-1]
+    if not checks.is_integer(array) and array.size:
+        raise TypeError(
+            f"labels must be integers, got {array.dtype}; cast class indices, take the argmax of "
+            "one-hot labels, or use cross_entropy for soft ones"
+        )
+    if array.shape not in (batch, (*batch, 1)):
+        raise ValueError(
+            f"labels {array.shape} must have shape {batch}, one for each token of hidden "
+            f"{hidden.shape}; labels never broadcast"
+        )
+    return array if array.size else np.zeros(batch, np.int32)
+
+
 def _check_pair(
     prefix: str, hidden: Any, weight: Any, layout: str | None, precision: Any, logits_type: Any
 ) -> tuple[Any, Any, Products]:
@@ -137,6 +152,8 @@ def _check_pair(
             f"{prefix}weight {weight.shape} must be {wanted[layout]}, where {prefix}hidden "
             f"{hidden.shape} has H = {features}{hint}"
         )
+    if weight.shape[_LAYOUTS[layout or fits[0]]] == 0:
+        raise ValueError(f"{prefix}weight {weight.shape} has no classes")
     if layout is None and len(fits) == 2:
         raise ValueError(
             f'{prefix}weight {weight.shape} is square; pass layout="hv" for a Dense kernel or '
@@ -191,9 +208,7 @@ class Shard:
             (tokens, features, classes), products, self.head.chunk_size, whole_rows
         )
         schedule = schedules.summing if self.sums_as_it_goes else schedules.recomputing
-        return schedule(
-            work, tiling, self.operands, masks, self.plan.vocab_axes if whole_rows else ()
-        )
+        return schedule(work, tiling, self.operands, masks)
 
 
 def open_tile(tile: Tile) -> tuple[Array, Targets, Columns, Scalars]:
@@ -242,7 +257,7 @@ def run_head(
         weights = (_to_width(x, at, width) for x, at in zip(teachers[1], axes[1:], strict=True))
         extras = Extras(targets, by_class, scalars)
         operands = Operands((hidden[0], *teachers[0]), (arrays.weight[0], *weights), extras)
-        return on_shards(local, placement, operands, axes)
+    return on_shards(local, placement, operands, axes)
 
 
 def _to_width(weight: Array, axis: int, width: int) -> Array:

@@ -11,8 +11,9 @@ from jaxloss._core import block as blocks
 from jaxloss._core.block import Frame, Peak, Sums, keep
 from jaxloss._core.factored import exponentials, factor_gradient
 from jaxloss._core.merge import merge
+from jaxloss._core.mesh import Axes
 from jaxloss._core.metrics import Metrics
-from jaxloss._core.numerics import poison
+from jaxloss._core.numerics import differentiated_as, poison
 from jaxloss._core.objective import Objective, entropy
 from jaxloss._core.reduction import Rows, reduce_rows
 from jaxloss._core.statistics import attach, summarise, summarise_tile
@@ -46,14 +47,18 @@ class _Loss(Work):
     plan: Plan
     factored: bool
 
+    @property
+    def axes(self) -> Axes:
+        return self.plan.vocab_axes
+
     def __call__(self, tile: Tile) -> tuple[Array, Any]:
         return self._from_sums(tile, *summarise_tile(make_block(*open_tile(tile), self.plan)))
 
     def _from_sums(self, tile: Tile, frame: Frame, sums: Sums) -> tuple[Array, Any]:
         logits, targets, columns, scalars = open_tile(tile)
-        if axes := self.plan.vocab_axes:
+        if self.axes:
             scale = scale_of(scalars, self.plan, logits.dtype)
-            frame, sums = merge(frame, sums, scale, columns.first, axes)
+            frame, sums = merge(frame, sums, scale, columns.first, self.axes)
         row = finish(frame, sums, targets, scalars, self.plan)
         rows = weigh(row, frame, targets, columns.class_weights is not None)
         return rows.loss, (rows.nll, rows.correct)
@@ -61,6 +66,21 @@ class _Loss(Work):
     def pull(self, tile: Tile, wanted: Extras, cotangent: Any) -> Pulled:
         if not self.factored:
             return super().pull(tile, wanted, cotangent)
+
+        def unfactored(tile: Tile) -> Pulled:
+            pulled = Work.pull(self, tile, wanted, cotangent)
+            gradient = pulled.of_logits.astype(jnp.bfloat16)
+            return pulled._replace(
+                of_logits=gradient, by_row=jnp.ones_like(pulled.of_logits[:, :1])
+            )
+
+        # A factor of 0 would hide the tangent of its row's pivot.
+        pull = differentiated_as(
+            lambda tile: self._pull_factored(tile, wanted, cotangent), unfactored
+        )
+        return pull(tile)
+
+    def _pull_factored(self, tile: Tile, wanted: Extras, cotangent: Any) -> Pulled:
         block = make_block(*open_tile(tile), self.plan)
         frame, sums, unfinished = exponentials(block)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._core.block import keep
-from jaxloss._core.mesh import zeros_as
+from jaxloss._core.mesh import Axes, vary_alike, zeros_as
 from jaxloss._core.numerics import compute_type
 from jaxloss._schedules.tile import Extras, Operands, Tile, Work, only
 from jaxloss._schedules.tiling import Tiling
@@ -43,15 +43,18 @@ def run_pass(
 
     Those are in the compute type, but for the weight's if there are several strips.
     """
+    operands, masks = _vary(operands, masks, work.axes)
     width, axis = tiling.classes, tiling.products[0].class_axis
     classes = operands.weight[0].shape[axis]
     chunks = _chunk_rows(masks.kept, tiling.tokens)
     wanted = None if backward is None else backward.wanted
-    gradients = _Gradients(None, None, None) if wanted is None else _regroup(wanted)
+    gradients = _Gradients(None, None, None) if wanted is None else _regroup(only(wanted, operands))
     seeds = None if backward is None else backward[1:]
 
     def zeros(tree: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.zeros_like(x, compute_type(x.dtype)), tree)
+        return jax.tree.map(
+            lambda x: jnp.zeros_like(x, compute_type(tiling.products[0].dtype)), tree
+        )
 
     def strip(total: _Gradients, inputs: Any) -> tuple[_Gradients, Any]:
         fresh, seeds = inputs
@@ -85,6 +88,16 @@ def run_pass(
     rest: Any = (None,) * (len(operands.hidden) - 1)
     extras = Extras(by_token, by_class, shared)
     return outputs, notes, Operands((hidden, *rest), (weight, *rest), extras)
+
+
+def _vary(operands: Operands, masks: Masks, axes: Axes) -> tuple[Operands, Masks]:
+    """Types the inputs so that a loop has collectives over `axes` only."""
+    hidden, weight, (by_token, by_class, shared) = operands
+    by_row = (by_token, shared, masks.kept)
+    everything = vary_alike((hidden, weight, by_class, masks.real, by_row))
+    hidden, weight, by_class, real, _ = everything
+    by_token, shared, kept = vary_alike(by_row, everything, but=axes)
+    return Operands(hidden, weight, Extras(by_token, by_class, shared)), Masks(kept, real)
 
 
 def _regroup(operands: Operands) -> _Gradients:

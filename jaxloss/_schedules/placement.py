@@ -3,11 +3,10 @@
 Left to the compiler, its loops would gather the batch or sum the weight's gradient at each step.
 """
 
-import dataclasses
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,16 +20,17 @@ from jaxloss._core.layout import (
     count_shards,
     follow,
     hidden_shards,
+    mesh_of,
     place,
     shown_layout,
     spec_for,
+    whole,
 )
 from jaxloss._core.mesh import Axes
 from jaxloss._schedules.tile import Operands
 
 
-@dataclasses.dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     mesh: AnyMesh
     tokens: Layout  # Of the batch dimensions, or if `flattened` of the one that replaces them.
     classes: Axes
@@ -52,10 +52,15 @@ def choose_placement(
     """
     if mesh.empty:
         if hidden_shards(mesh) > 1 and isinstance(hidden, jax.core.Tracer):
-            warnings.warn(
-                "jaxloss: the inputs of the fused head show no mesh, so it runs as on one device. "
-                "If jit's in_shardings split them, pass mesh= or use jax.set_mesh.",
-                stacklevel=4,
+            _warn(
+                "its inputs show no mesh", "in_shardings split them, pass mesh= or use jax.set_mesh"
+            )
+        return None
+    if mesh.manual_axes:
+        # JAX cannot differentiate one `shard_map` inside another.
+        if left := [n for n in mesh.axis_names if n not in mesh.manual_axes and mesh.shape[n] > 1]:
+            _warn(
+                f"your shard_map leaves out {left}", "they split its inputs, add them to axis_names"
             )
         return None
     batch, shown = hidden.shape[:-1], shown_layout(hidden)[:-1]
@@ -64,13 +69,15 @@ def choose_placement(
         vocab_axes = tuple(n for n in weight_axes if n not in sum(shown, batch_axes or ()))
     tokens = [tuple(name for name in axes if name not in vocab_axes) for axes in shown] or [()]
     used = sum(tokens, vocab_axes)
-    if batch_axes is None:
-        idle = axes_of(mesh, AxisType.Auto)
-        if asked and not any(tokens):
-            idle = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
-        added = tuple(name for name in idle if name not in used and mesh.shape[name] > 1)
-    else:
-        added = tuple(name for name in batch_axes if name not in used)
+    idle = mesh.axis_names if asked and not any(tokens) else axes_of(mesh, AxisType.Auto)
+    added = tuple(name for name in idle if name not in used and mesh.shape[name] > 1)
+    if batch_axes is not None:
+        named = tuple(name for name in batch_axes if name not in used)
+        auto = tuple(n for n in added if n not in named and n in axes_of(mesh, AxisType.Auto))
+        divides = (
+            batch_axes and batch and batch[0] % count_shards(mesh, tokens[0] + named + auto) == 0
+        )
+        added = named + auto if divides else named
 
     count = count_shards(mesh, tokens[0] + added)
     flattened = not batch or batch[0] % count != 0
@@ -88,6 +95,11 @@ def choose_placement(
     if not any(tokens) and not vocab_axes and hidden_shards(mesh) == 1:
         return None
     return Placement(mesh, tuple(tokens), vocab_axes, flattened)
+
+
+def _warn(reason: str, advice: str) -> None:
+    message = f"jaxloss: the fused head cannot share out its work, since {reason}. If {advice}."
+    warnings.warn(message, stacklevel=5)
 
 
 def on_shards(
@@ -117,13 +129,9 @@ def on_shards(
         return jax.tree.map(lambda x: x.reshape(shape), each), totals
 
     if placement is None or math.prod(batch) == 0:
-        # Only Explicit axes can still split something here: the features, or an empty batch.
-        whole = jax.tree.map(lambda x: place(x, (), jax.typeof(leader).sharding.mesh), operands)
-        return local(whole, (), ())
+        return local(jax.tree.map(lambda x: whole(x, mesh_of(leader)), operands), (), ())
 
-    mesh, tokens, classes, flattened = (
-        getattr(placement, f.name) for f in dataclasses.fields(placement)
-    )
+    mesh, tokens, classes, flattened = placement
 
     def spread(x: Array, layout: Layout) -> tuple[Array, PartitionSpec]:
         missing = [
@@ -146,14 +154,11 @@ def on_shards(
         mesh=mesh,
         in_specs=specs,
         out_specs=(spec_for(arrays[0], tokens), PartitionSpec()),
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes) if mesh.manual_axes else set(),
     )(*arrays)
 
     def restore(x: Array) -> Array:
-        return (
-            follow(x, leader)
-            if not flattened
-            else place(x, (), mesh)[: math.prod(batch)].reshape(batch)
-        )
+        if flattened:
+            return place(x, (), mesh)[: math.prod(batch)].reshape(batch)
+        return follow(x, leader)
 
     return jax.tree.map(restore, each), totals

@@ -9,7 +9,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._core.block import keep
-from jaxloss._core.mesh import Axes, vary_alike, zeros_as
+from jaxloss._core.mesh import sum_as, zeros_as
 from jaxloss._schedules.loops import Backward, Masks, run_pass, scrub
 from jaxloss._schedules.tile import Operands, Tile, Work, only
 from jaxloss._schedules.tiling import Products, Tiling
@@ -27,21 +27,18 @@ def at_once(work: Work, products: tuple[Products, ...], operands: Operands, mask
     return jax.tree.map(lambda x: keep(masks.kept, x, False)[None], found)
 
 
-def recomputing(work: Work, tiling: Tiling, operands: Operands, masks: Masks, axes: Axes) -> Any:
-    """The outputs and notes, [strips, tokens, 1]. The backward pass forms the logits again.
-
-    `axes` are those over which `work` has collectives.
-    """
-    return _recomputing(work, tiling, *_align(tiling, operands, masks, axes))
+def recomputing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
+    """The outputs and notes, [strips, tokens, 1]. The backward pass forms the logits again."""
+    return _recomputing(work, tiling, *_align(tiling, operands, masks))
 
 
-def summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks, axes: Axes) -> Any:
+def summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
     """The sum of the one output, and the notes. The forward pass forms the gradients too."""
-    return _summing(work, tiling, *_align(tiling, operands, masks, axes))
+    return _summing(work, tiling, *_align(tiling, operands, masks))
 
 
-def _align(tiling: Tiling, operands: Operands, masks: Masks, axes: Axes) -> tuple[Operands, Masks]:
-    """Pads for the matrix units, and types the inputs so that no loop sums over batch axes."""
+def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks]:
+    """Pads the features and the classes for the matrix units."""
     hidden, weights, extras = operands
     classes = weights[0].shape[tiling.products[0].class_axis]
     missing = max(tiling.classes - classes, 0)
@@ -59,13 +56,8 @@ def _align(tiling: Tiling, operands: Operands, masks: Masks, axes: Axes) -> tupl
     )
     real = jnp.ones((1, classes), bool) if missing and masks.real is None else masks.real
     real, by_class = jax.tree.map(lambda x: pad(x, 1, missing), (real, extras.by_class))
-
-    by_row = (extras.by_token, extras.shared, masks.kept)
-    hidden, weights, by_class, real, _ = everything = vary_alike(
-        (hidden, weights, by_class, real, by_row)
-    )
-    by_token, shared, kept = vary_alike(by_row, everything, but=axes)
-    return Operands(hidden, weights, type(extras)(by_token, by_class, shared)), Masks(kept, real)
+    extras = extras._replace(by_class=by_class)
+    return Operands(hidden, weights, extras), Masks(masks.kept, real)
 
 
 def _unwrap(operands: Any, masks: Any) -> tuple[Operands, Masks, Operands]:
@@ -75,9 +67,9 @@ def _unwrap(operands: Any, masks: Any) -> tuple[Operands, Masks, Operands]:
 
 
 def _instantiate(cotangent: Any) -> Any:
-    return (
-        zeros_as(cotangent.aval, cotangent.shape) if type(cotangent) is SymbolicZero else cotangent
-    )
+    if isinstance(cotangent, SymbolicZero):
+        return zeros_as(cotangent.aval, cotangent.shape)
+    return cotangent
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -95,9 +87,7 @@ def _recomputing_backward(work: Work, tiling: Tiling, saved: Any, cotangents: An
     operands, masks, wanted, notes = saved
     backward = Backward(wanted, jax.tree.map(_instantiate, cotangents[0]), notes)
     gradients = run_pass(work, tiling, operands, masks, backward)[2]
-    return jax.tree.map(
-        lambda x, like: x.astype(like.dtype), gradients, only(gradients, wanted)
-    ), None
+    return jax.tree.map(sum_as, gradients, only(gradients, wanted)), None
 
 
 _recomputing.defvjp(_recomputing_forward, _recomputing_backward, symbolic_zeros=True)
@@ -113,13 +103,13 @@ def _summing_forward(work: Work, tiling: Tiling, *arguments: Any) -> Any:
     operands, masks, wanted = _unwrap(*arguments)
     outputs, notes, gradients = run_pass(work, tiling, operands, masks, Backward(wanted))
     # They stay unrounded until the cotangent, which holds any loss scale, has multiplied them.
-    types = jax.tree.map(lambda x: jnp.zeros(0, x.dtype), only(gradients, wanted))
+    types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), (0,)), only(gradients, wanted))
     return (outputs.sum(), notes), (gradients, types)
 
 
 def _summing_backward(work: Work, tiling: Tiling, saved: Any, cotangents: Any) -> Any:
     factor = _instantiate(cotangents[0])
-    return jax.tree.map(lambda x, like: (x * factor).astype(like.dtype), *saved), None
+    return jax.tree.map(lambda x, like: sum_as(x * factor, like), *saved), None
 
 
 _summing.defvjp(_summing_forward, _summing_backward, symbolic_zeros=True)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxloss._core.mesh import Axes
+
 
 class Extras(NamedTuple):
     """The inputs of a loss beside the logits: pytrees that a loop cuts to each tile."""
@@ -45,6 +47,11 @@ class Pulled(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Work:
     """The work of a loss on one tile."""
+
+    @property
+    def axes(self) -> Axes:
+        """The mesh axes over which it has collectives."""
+        return ()
 
     def __call__(self, tile: Tile) -> tuple[Any, Any]:
         """Differentiable outputs, and notes that carry no gradient. Leaves are [tokens, 1]."""

@@ -1,6 +1,7 @@
 """The size of a tile of logits, and the matrix products that make and consume one."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloss._core.numerics import compute_type
+from jaxloss._core.numerics import compute_type, differentiated_as
 
 ALIGNMENT = 128  # Matrix units run an odd number of classes at about half their speed.
 _TILE_BYTES, _CPU_TILE_BYTES = 820 * 2**20, 12 * 2**20
@@ -38,13 +39,30 @@ class Products:
         wanted: tuple[bool, bool],
     ) -> tuple[Array | None, Array | None]:
         """The wanted gradients in `hidden` and `weight`, from `by_row * gradient` in the logits."""
-        wide, undo = compute_type(self.dtype), None
-        if self.dtype == np.float16:
+        if self.dtype != np.float16:
+            return self._pull_back(wanted, by_row, hidden, weight, gradient)
+
+        def scaled(hidden: Array, weight: Array, gradient: Array) -> Any:
             # Whatever the loss scale, the largest entry is brought near the top of the range.
-            largest = lax.stop_gradient(jnp.abs(gradient).max())
-            undo = jnp.ldexp(jnp.ones((), wide), jnp.maximum(jnp.frexp(largest)[1] - 15, -120))
-            gradient = gradient / undo
-        gradient, of_hidden, of_weight = gradient.astype(self.dtype), None, None
+            power = jnp.maximum(jnp.frexp(jnp.abs(gradient).max())[1] - 15, -120)
+            undo = jnp.ldexp(jnp.ones((), gradient.dtype), power)
+            found = self._pull_back(wanted, None, hidden, weight, gradient / undo)
+            return jax.tree.map(lambda x: x * undo, found)
+
+        # That scale would overflow a tangent.
+        wide = dataclasses.replace(self, dtype=compute_type(self.dtype))
+        twin = functools.partial(wide._pull_back, wanted, None)
+        return differentiated_as(scaled, twin)(hidden, weight, gradient)
+
+    def _pull_back(
+        self,
+        wanted: tuple[bool, bool],
+        by_row: Array | None,
+        hidden: Array,
+        weight: Array,
+        gradient: Array,
+    ) -> tuple[Array | None, Array | None]:
+        wide, of_hidden, of_weight = compute_type(self.dtype), None, None
         if wanted[0]:
             of_hidden = self._dot(gradient, 1, weight, self.class_axis, wide)
             of_hidden = of_hidden if by_row is None else of_hidden * by_row
@@ -52,7 +70,7 @@ class Products:
             hidden = hidden if by_row is None else hidden.astype(wide) * by_row
             first, second = (hidden, gradient) if self.class_axis else (gradient, hidden)
             of_weight = self._dot(first, 0, second, 0, wide)
-        return jax.tree.map(lambda x: x if undo is None else x * undo, (of_hidden, of_weight))
+        return of_hidden, of_weight
 
     def _dot(self, a: Array, over_a: int, b: Array, over_b: int, result: np.dtype) -> Array:
         dimensions = (((over_a,), (over_b,)), ((), ()))

@@ -150,6 +150,8 @@ def test_float64(schedule):
     want = oracle.linear(hidden, table, labels)
     with jax.enable_x64():
         value, gradients = with_gradients(hidden, table, labels, schedule=schedule, chunk_size=4)
+        mixed, _ = with_gradients(f32(hidden), table, labels, schedule=schedule)
+    close(mixed, want.loss)
     close(value, want.loss, 1e-13, 0)
     near(gradients[1], want.gradients[1], 1e-13)
 
@@ -260,6 +262,29 @@ def test_mixed_second_derivatives(route):
     near(product(table, probe)[1], want)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_tangents_at_a_zero_weight_and_an_ignored_token(dtype):
+    hidden, table, labels = np.eye(3, 2, dtype=jnp.dtype(dtype)), TABLE.astype(dtype), [0, 2, -100]
+
+    def options(weight, temperature):
+        return {
+            "weights": weight * f32([1, 1, 1]) + f32([1, 0, 0]),
+            "temperature": temperature,
+            "softcap": 9.0,
+        }
+
+    def gradient(*scalars):
+        return jax.grad(jaxloss.linear_cross_entropy)(hidden, table, labels, **options(*scalars))
+
+    first, second = jax.jit(lambda: jax.jvp(gradient, (0.0, 0.7), (20.0, 1.0)))()
+    want = oracle.linear(
+        hidden, table, labels, **options(np.complex128(2e-19j), 0.7 + 1e-20j)
+    ).gradients[0]
+    near(first, want.real, BOUNDS[dtype])
+    near(second, want.imag * 1e20, 2 * BOUNDS[dtype])
+    assert not gradient(0.0, 0.7)[1:].any()
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
@@ -269,6 +294,8 @@ def test_mixed_second_derivatives(route):
         ({"layout": "vd"}, ValueError, "layout must be one of"),
         ({"bias": np.zeros(2)}, ValueError, r"bias must have shape \(3,\)"),
         ({"labels": np.eye(2, 3)}, TypeError, "labels must be integers"),
+        ({"labels": None}, TypeError, "labels must be an array of numbers"),
+        ({"weight": np.ones((0, 2))}, ValueError, "has no classes"),
         ({"labels": [0]}, ValueError, "never broadcast"),
         ({"chunk_size": 0}, ValueError, "chunk_size counts tokens"),
         ({"schedule": "slow"}, ValueError, "schedule must be one of"),

@@ -142,7 +142,38 @@ def test_bfloat16_at_sizes_that_do_not_divide(kind, width, batch):
     value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(*arrays)
     close(value, want.loss)
     for pair in zip(gradients, want.gradients, strict=True):
-        near(*pair, 2**-6)  # Each shard's part is rounded before they are added.
+        near(*pair, 2**-7)
+
+
+@pytest.mark.parametrize("schedule", ["fast", "lean"])
+def test_devices_add_their_gradients_before_rounding(schedule):
+    """Each device's part overflows float16, and the parts cancel."""
+    hidden, table = (
+        np.repeat(np.float16([1 + 2**-7, 1, 1, 1, -1, -1, -1, -1]), 5)[:, None],
+        np.zeros((2, 1), np.float16),
+    )
+    options = {"mesh": cpu_mesh((8, 1)), "reduction": "sum", "schedule": schedule}
+
+    def loss(table):
+        return 2**15 * jaxloss.linear_cross_entropy(hidden, table, np.zeros(40, int), **options)
+
+    close(jax.jit(jax.grad(loss))(table), [[-640], [640]])
+
+
+@axis_types
+def test_a_shard_map_that_leaves_out_an_axis_warns(kind):
+    mesh = cpu_mesh(kind=kind)
+    hidden, table, _, labels = head_problem((4,), 3, 512)
+    local = functools.partial(jaxloss.linear_cross_entropy, batch_axis_name="data")
+    specs = {"in_specs": (P("data"), P(), P("data")), "out_specs": P(), "axis_names": {"data"}}
+    both = jax.jit(jax.value_and_grad(jax.shard_map(local, mesh=mesh, **specs), 1))
+    with jax.set_mesh(mesh), pytest.warns(UserWarning, match=r"leaves out \['model'\]"):
+        value, gradient = both(
+            place(mesh, hidden, "data"), place(mesh, table, "model"), place(mesh, labels, "data")
+        )
+    want = oracle.linear(hidden, table, labels)
+    close(value, want.loss)
+    near(gradient, want.gradients[1])
 
 
 def test_a_label_on_a_shard_far_below_another():

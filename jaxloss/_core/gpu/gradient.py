@@ -38,8 +38,9 @@ def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array
         (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
         return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
 
-    # A shift that zeroes any finite entry spares dead rows an operand of their own.
-    shift = keep(block.live, frame.shift, float(jnp.finfo(block.dtype).max))
+    # A shift above any score spares dead rows an operand of their own.
+    top = float(jnp.finfo(block.dtype).max) if block.form.softcap is None else 1
+    shift = keep(block.live, frame.shift, top)
     return _in_slabs(_of_logits, parts, block, frame.pivot, shift, pull)
 
 

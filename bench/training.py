@@ -89,7 +89,7 @@ class Training:
         # Too low, since some temporaries do not grow with the batch either.
         state = self.compiled(known).memory_analysis().argument_size_in_bytes
         guess = known * (limit - state) / (bytes_held(self.compiled(known)) - state)
-        ladder = [base << power for power in range(12) for base in (8, 12)]
+        ladder = [base << power for power in range(20) for base in (8, 12)]
         at = max(sum(batch <= guess for batch in ladder) - 1, 0)
         while (speed := rate(ladder[at])) is None:
             at -= 1
@@ -101,8 +101,10 @@ class Training:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.training", description=__doc__)
     parser.add_argument("--size", choices=_SIZES, default="gpu")
-    shape = dict(_SIZES[parser.parse_args(argv).size])
-    batch, limit = shape.pop("batch"), (jax.devices()[0].memory_stats() or {}).get("bytes_limit")
+    size = parser.parse_args(argv).size
+    shape = dict(_SIZES[size])
+    memory = jax.devices()[0].memory_stats() if size == "gpu" else None
+    batch, limit = shape.pop("batch"), (memory or {}).get("bytes_limit")
     trainings = {"optax": Training(_optax, **shape), "jaxloss": Training(_jaxloss, **shape)}
     rounds = [{name: t.run(batch, 10) for name, t in trainings.items()} for _ in range(3)]
     theirs, ours = (loss for loss, _ in rounds[0].values())

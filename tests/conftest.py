@@ -18,6 +18,18 @@ if importlib.util.find_spec("jax_plugins") is None:
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+SLOW_PLACES = ("meshes", "test_bench.py", "test_transforms.py", "test_the_sharding_table")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tier keeps each loss and option, by the routes that a CPU takes by default."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        other_route = {parameters.get("loss"), parameters.get("route")} & {"autodiff", "sweep"}
+        if other_route or any(place in item.nodeid for place in SLOW_PLACES):
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="module", params=["xla", "autodiff", "sharded", "sweep"])
 def loss(request):

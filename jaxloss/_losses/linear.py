@@ -58,8 +58,7 @@ def linear_cross_entropy(
             matrix products. `"lean"` forms the logits again in the backward pass: four products
             and the least memory. Results for each token always take `"lean"`.
         precision: That of the matrix products, as in `jax.lax.dot_general`.
-        preferred_element_type: The result type of the product that gives the logits.
-            None keeps float32.
+        preferred_element_type: The type that the logits are rounded to. None keeps float32.
         mesh: The mesh of global arrays, which the axis names then refer to. Without it, they
             refer to an enclosing `shard_map`, and global arrays show their own mesh.
         vocab_axis_name: The mesh axes that split the classes of `weight`.

@@ -27,8 +27,14 @@ class Products:
     precision: Any
 
     def logits(self, hidden: Array, weight: Array) -> Array:
-        logits = self._dot(hidden, 1, weight, 1 - self.class_axis, self.logits_dtype)
-        return logits.astype(compute_type(self.dtype))
+        wide = compute_type(self.dtype)
+        stored = self.dtype if self.logits_dtype == self.dtype else wide
+        logits = self._dot(hidden, 1, weight, 1 - self.class_axis, stored).astype(wide)
+        if self.logits_dtype.itemsize >= wide.itemsize:
+            return logits
+        # XLA drops a cast down and up again on a GPU, and may do so in one pass and not the other.
+        rounded = jnp.finfo(self.logits_dtype)
+        return lax.reduce_precision(logits, rounded.nexp, rounded.nmant)
 
     def pull_back(
         self,

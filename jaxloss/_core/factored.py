@@ -61,9 +61,9 @@ def factor_gradient(block: Block, unfinished: Array, cotangent: Sums) -> tuple[A
     assert block.label is not None and cotangent.rest is not None and cotangent.gap is not None
     held = blocks.holds(block, block.label)
     value = keep(held, blocks.pick(block.values, block.label, 1))
-    (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), vary_alike((value, cotangent))[0])[
-        1
-    ](keep(held, cotangent.gap))
+    value, _ = vary_alike((value, cotangent))
+    _, pull_back = jax.vjp(lambda x: blocks.score(x, block.form), value)
+    (at_pivot,) = pull_back(keep(held, cotangent.gap))
     # A shard far below the maximum has a factor of 0, and may yet hold the pivot.
     least = abs(at_pivot) / _LARGEST_SUM**1.25
     factor = keep(block.live, cotangent.rest)

@@ -17,7 +17,8 @@ from jaxloss._core.merge import merge
 from jaxloss._core.mesh import Axes, AxisName, bound_size
 from jaxloss._core.reduction import Rows, reduce_rows
 from jaxloss._core.statistics import summarise
-from jaxloss._losses.head import Arrays, HeadPlan, Shard, open_tile, prepare_head, run_head
+from jaxloss._losses.head import Shard, open_tile, run_head
+from jaxloss._losses.head_request import Arrays, HeadPlan, prepare_head
 from jaxloss._losses.request import Plan
 from jaxloss._losses.stages import make_block, public, weighted
 from jaxloss._schedules.tile import Tile, Work

@@ -9,7 +9,8 @@ from jaxloss._core.checks import ArrayInput, Scalar, errors_of
 from jaxloss._core.layout import AnyMesh
 from jaxloss._core.mesh import AxisName
 from jaxloss._losses import linear_shard
-from jaxloss._losses.head import prepare_head, run_head
+from jaxloss._losses.head import run_head
+from jaxloss._losses.head_request import prepare_head
 from jaxloss._losses.stages import public
 
 

@@ -43,7 +43,7 @@ def sharded_cross_entropy(
     return_metrics: bool = False,
     implementation: str | None = None,
 ) -> Any:
-    """`cross_entropy` with the classes split over a mesh, so that no device holds whole rows.
+    """`cross_entropy` with the classes split over a mesh, so that no device needs whole rows.
 
     It opens a `shard_map`, in which shards exchange a few numbers for each row through one
     `lax.pmax` and one `lax.psum`. A class count that does not divide is padded inside. Within

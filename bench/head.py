@@ -129,6 +129,6 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
     entrants |= {name: (build, expected) for name, build in builders.items()}
     entrants[HALF] = in_jax(ours, halved), reference(*halved)
     entrants[TENFOLD] = in_jax(ours, tenfold), (value, jnp.tile(of_hidden / 10, (10, 1)), of_weight)
-    # These two keep sums in the inputs' type.
+    # These two are less accurate in a half type, and are timed all the same.
     tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, {"CCE": 0.1, "Tokamax": 0.1})
     return Contest(hidden.nbytes, tolerance, entrants, lenient)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import os
+import re
 
 import jax
 import pytest
@@ -18,16 +19,17 @@ if importlib.util.find_spec("jax_plugins") is None:
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
-SLOW_PLACES = ("meshes", "test_bench.py", "test_transforms.py", "test_the_sharding_table")
+SLOW_TESTS = re.compile(
+    r"meshes|test_(bench|cost|transforms)\.py|test_the_sharding_table|test_training_lowers"
+    r"|test_cross_entropy\.py.*[\[-](sharded|lean)\b|[\[-](autodiff|sweep)\b"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The quick tier keeps each loss and option, by the routes that a CPU takes by default."""
+    """The quick tier keeps each loss and option, by the route that a CPU takes by default."""
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        other_route = {parameters.get("loss"), parameters.get("route")} & {"autodiff", "sweep"}
-        if other_route or any(place in item.nodeid for place in SLOW_PLACES):
+        if SLOW_TESTS.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
 
 

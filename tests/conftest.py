@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import jaxloss
-from tests.helpers import cpu_mesh, gpu_formulation
+from tests.helpers import cpu_mesh, gpu_formulation, plain_loss
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 if importlib.util.find_spec("jax_plugins") is None:
@@ -41,10 +41,6 @@ def loss(request):
         yield functools.partial(jaxloss.sharded_cross_entropy, mesh=cpu_mesh((2, 2)))
         return
 
-    def call(*args, return_softmax=False, reduction="mean", **options):
-        function = jaxloss.softmax_with_cross_entropy if return_softmax else jaxloss.cross_entropy
-        implementation = "autodiff" if route == "autodiff" else "xla"
-        return function(*args, reduction=reduction, implementation=implementation, **options)
-
+    implementation = "autodiff" if route == "autodiff" else "xla"
     with gpu_formulation() if route == "sweep" else contextlib.nullcontext():
-        yield call
+        yield functools.partial(plain_loss, implementation=implementation)

@@ -9,6 +9,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxloss
+
 INF, NAN = np.inf, np.nan
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 
@@ -42,6 +44,12 @@ def in_context(mesh, wanted):
 
 def compiled(function, *args):
     return jax.jit(function).lower(*args).compile()
+
+
+def plain_loss(*args, return_softmax=False, reduction="mean", **options):
+    """`cross_entropy`, taking `return_softmax=` as the sharded form does."""
+    function = jaxloss.softmax_with_cross_entropy if return_softmax else jaxloss.cross_entropy
+    return function(*args, reduction=reduction, **options)
 
 
 def loss_and_gradient(function, x, *args, **options):

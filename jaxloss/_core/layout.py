@@ -137,6 +137,12 @@ def follow(x: Array, leader: Array) -> Array:
     return place(x, shown_layout(leader), mesh_of((leader, x)))
 
 
+def pad_to(x: Array, axis: int, multiple: int) -> Array:
+    """`x`, with zeros appended along `axis` up to a multiple of `multiple`."""
+    missing = -x.shape[axis] % multiple
+    return jnp.pad(x, [(0, missing if i == axis else 0) for i in range(x.ndim)]) if missing else x
+
+
 def fold(x: Array, axis: int, parts: int) -> Array:
     """`axis` as two, the first of which counts `parts` and takes all the splitting."""
     size, layout = x.shape[axis], shown_layout(x)

@@ -28,6 +28,7 @@ from jaxloss._core.layout import (
     follow,
     hidden_shards,
     mesh_of,
+    pad_to,
     place,
     shown_layout,
     spec_for,
@@ -158,11 +159,8 @@ def _padded(block: Block, count: int, mesh: AnyMesh) -> Block:
     if real is None:
         real = jnp.ones([size if i == axis else 1 for i, size in enumerate(shape)], bool)
 
-    def pad(x: Array) -> Array:
-        return jnp.pad(x, [(0, -size % count if i == axis else 0) for i, size in enumerate(shape)])
-
     # Split tables would lead the compiler to split the gradient of whole logits, and gather it.
     tables = {"class_weights": block.class_weights, "real": real}
     tables = jax.tree.map(lambda x: constrain(x, {axis: ()}, mesh), tables)
     wide = {"values": block.values, "soft": block.soft, **tables}
-    return dataclasses.replace(block, **jax.tree.map(pad, wide))
+    return dataclasses.replace(block, **jax.tree.map(lambda x: pad_to(x, axis, count), wide))

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AxisType, PartitionSpec
 
@@ -21,6 +20,7 @@ from jaxloss._core.layout import (
     follow,
     hidden_shards,
     mesh_of,
+    pad_to,
     place,
     shown_layout,
     spec_for,
@@ -116,16 +116,16 @@ def on_shards(
     leader = operands.hidden[0]
     batch = leader.shape[:-1]
 
-    def by_token(change: Callable[[Array], Array], operands: Operands) -> Operands:
-        hidden, extras = jax.tree.map(change, (operands.hidden, operands.extras.by_token))
+    def flatten(operands: Operands) -> Operands:
+        hidden, extras = jax.tree.map(
+            lambda x: x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),
+            (operands.hidden, operands.extras.by_token),
+        )
         return Operands(hidden, operands.weight, operands.extras._replace(by_token=extras))
-
-    def flatten(x: Array) -> Array:
-        return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
     def local(operands: Operands, *axes: Axes) -> tuple[Any, Any]:
         shape = operands.hidden[0].shape[:-1]
-        each, totals = function(by_token(flatten, operands), *axes)
+        each, totals = function(flatten(operands), *axes)
         return jax.tree.map(lambda x: x.reshape(shape), each), totals
 
     if placement is None or math.prod(batch) == 0:
@@ -134,14 +134,12 @@ def on_shards(
     mesh, tokens, classes, flattened = placement
 
     def spread(x: Array, layout: Layout) -> tuple[Array, PartitionSpec]:
-        missing = [
-            (0, -n % count_shards(mesh, axes)) for n, axes in zip(x.shape, layout, strict=False)
-        ]
-        if any(after for _, after in missing):
-            x = jnp.pad(place(x, (), mesh), missing)
+        for axis, axes in enumerate(layout):
+            if x.shape[axis] % (count := count_shards(mesh, axes)):
+                x = pad_to(place(x, (), mesh), axis, count)
         return place(x, layout, mesh), spec_for(x, layout)
 
-    operands = by_token(flatten, operands) if flattened else operands
+    operands = flatten(operands) if flattened else operands
     leaves, structure = jax.tree.flatten(operands)
     by_row, (rows, columns, shared) = (*tokens, ()), operands.extras
     layouts = [by_row] * len(operands.hidden)

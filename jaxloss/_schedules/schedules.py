@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._core.block import keep
+from jaxloss._core.layout import pad_to
 from jaxloss._core.mesh import sum_as, zeros_as
 from jaxloss._schedules.loops import Backward, Masks, run_pass, scrub
 from jaxloss._schedules.tile import Operands, Tile, Work, only
@@ -41,21 +41,15 @@ def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, 
     """Pads the features and the classes for the matrix units."""
     hidden, weights, extras = operands
     classes = weights[0].shape[tiling.products[0].class_axis]
-    missing = max(tiling.classes - classes, 0)
+    multiple = max(tiling.classes, classes)  # Several strips overlap, and need no padding.
 
-    def pad(x: Array, axis: int, count: int) -> Array:
-        return jnp.pad(x, [(0, count if i == axis else 0) for i in range(2)]) if count else x
-
-    def pad_features(x: Array, axis: int) -> Array:
-        return pad(x, axis, -x.shape[axis] % _FEATURE_ALIGNMENT)
-
-    hidden = tuple(pad_features(x, 1) for x in hidden)
+    hidden = tuple(pad_to(x, 1, _FEATURE_ALIGNMENT) for x in hidden)
     weights = tuple(
-        pad_features(pad(x, how.class_axis, missing), 1 - how.class_axis)
+        pad_to(pad_to(x, how.class_axis, multiple), 1 - how.class_axis, _FEATURE_ALIGNMENT)
         for x, how in zip(weights, tiling.products, strict=True)
     )
-    real = jnp.ones((1, classes), bool) if missing and masks.real is None else masks.real
-    real, by_class = jax.tree.map(lambda x: pad(x, 1, missing), (real, extras.by_class))
+    real = jnp.ones((1, classes), bool) if multiple > classes and masks.real is None else masks.real
+    real, by_class = jax.tree.map(lambda x: pad_to(x, 1, multiple), (real, extras.by_class))
     extras = extras._replace(by_class=by_class)
     return Operands(hidden, weights, extras), Masks(masks.kept, real)
 

@@ -30,6 +30,7 @@ from tests.helpers import (
     in_context,
     loss_and_gradient,
     place,
+    plain_loss,
     problem,
 )
 
@@ -62,12 +63,7 @@ LAYOUTS = {
 def loss_in_style(style, mesh, vocab="model"):
     if style == "sharded":
         return functools.partial(jaxloss.sharded_cross_entropy, mesh=mesh, vocab_axis_name=vocab)
-
-    def plain(*args, return_softmax=False, reduction="mean", **options):
-        function = jaxloss.softmax_with_cross_entropy if return_softmax else jaxloss.cross_entropy
-        return function(*args, reduction=reduction, **options)
-
-    return plain
+    return plain_loss
 
 
 def run_in_place(function, x, *args):

@@ -238,6 +238,11 @@ def find_peak(x: Array, block: Block) -> Peak:
     return Peak(x.max(axis, keepdims=True).astype(block.dtype), column)
 
 
+def higher_peak(a: Peak, b: Peak) -> Peak:
+    first = (a.value > b.value) | ((a.value == b.value) & (a.column < b.column))
+    return jax.tree.map(functools.partial(jnp.where, first), a, b)
+
+
 def find_frame(block: Block, peak_of: Callable[[Array, Block], Peak] = find_peak) -> Frame:
     """Finds the frame in a pass of its own."""
     form, peak = block.form, peak_of(block.values, block)

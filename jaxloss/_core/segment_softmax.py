@@ -18,25 +18,28 @@ def _distances(x: Array, segments: Segments) -> tuple[Array, Array]:
     return jnp.where(x == -jnp.inf, -jnp.inf, x - shift), largest
 
 
-def _softmax_forward(x: Array, segments: Segments) -> tuple[Array, tuple[Array, Segments]]:
+def probabilities(x: Array, segments: Segments) -> Array:
     relative = jnp.exp(_distances(x, segments)[0])
-    p = jnp.where(relative == 0, 0, divide(relative, segments.spread(segments.sum(relative))))
+    return jnp.where(relative == 0, 0, divide(relative, segments.spread(segments.sum(relative))))
+
+
+def pull_back(p: Array, cotangent: Array, segments: Segments) -> Array:
+    # The cotangent of a zero probability is often infinite, as under a logarithm.
+    cotangent = jnp.where(p == 0, 0, cotangent)
+    mean = segments.spread(segments.sum(p * cotangent))
+    return jnp.where(p == 0, 0, p * (cotangent - mean))
+
+
+def _softmax_forward(x: Array, segments: Segments) -> tuple[Array, tuple[Array, Segments]]:
+    p = probabilities(x, segments)
     return p, (p, segments)
 
 
 def _softmax_backward(saved: tuple[Array, Segments], cotangent: Array) -> tuple[Array, None]:
-    p, segments = saved
-    # The cotangent of a zero probability is often infinite, as under a logarithm.
-    cotangent = jnp.where(p == 0, 0, cotangent)
-    mean = segments.spread(segments.sum(p * cotangent))
-    return jnp.where(p == 0, 0, p * (cotangent - mean)), None
+    return pull_back(saved[0], cotangent, saved[1]), None
 
 
-@jax.custom_vjp
-def softmax(x: Array, segments: Segments) -> Array:
-    return _softmax_forward(x, segments)[0]
-
-
+softmax = jax.custom_vjp(probabilities)
 softmax.defvjp(_softmax_forward, _softmax_backward)
 
 

@@ -112,15 +112,19 @@ def _look_up(table: Array, ids: Array) -> Array:
     return table.at[ids].get(mode="clip", wrap_negative_indices=False)
 
 
+def as_bits(positions: Array, width: int, count: int) -> Array:
+    """`count` words of `width` bits, set at the distinct `positions` that lie within them."""
+    bits = np.uint32(1) << (positions % width).astype(jnp.uint32)
+    return jax.ops.segment_sum(bits, positions // width, count)
+
+
 def _run_numbers(starts: Array, size: int) -> Array:
     """For each position, the rank of the last of the distinct `starts` at or before it.
 
     The starts become one bit each, so the running count is a short scan over words and a
     population count, which XLA fuses into its consumers. Negative starts are skipped.
     """
-    one = np.uint32(1)
-    bits = one << (starts % _BLOCK).astype(jnp.uint32)
-    words = jax.ops.segment_sum(bits, starts // _BLOCK, -(-size // _BLOCK))
+    words = as_bits(starts, _BLOCK, -(-size // _BLOCK))
     counts = lax.population_count(words).astype(jnp.int32)
     before = jnp.cumsum(counts, dtype=jnp.int32) - counts
     word, bit = divmod(jnp.arange(size, dtype=jnp.uint32), np.uint32(_BLOCK))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,29 +17,31 @@ from jaxloss._core.mesh import vary_alike
 from jaxloss._core.numerics import poison
 from jaxloss._core.shards import Route, Shards, count_parts, measure, measure_parts, shown_shards
 
-IMPLEMENTATIONS = (None, "xla", "autodiff")
+Preferred: TypeAlias = Callable[[Route, Block], tuple[Frame, Sums]]
+"""A route for a block on one device, which may leave the block to the route that it is given."""
+
+
+def aligned(block: Block) -> Block:
+    """The block with all its arrays laid out and typed as its values are."""
+    return vary_alike(jax.tree.map(lambda x: follow(x, block.values), block))
 
 
 def summarise(
-    block: Block, implementation: str | None, shards: Shards | None = None
+    block: Block, autodiff: bool, preferred: Preferred, shards: Shards | None
 ) -> tuple[Block, Frame, Sums]:
-    """The frame and the differentiable sums of a block, found on `shards` if they are given.
+    """The frame and the differentiable sums of an aligned block, found on `shards` if given.
 
     The block comes back too, as the one from which to form the softmax.
     """
-    block = vary_alike(jax.tree.map(lambda x: follow(x, block.values), block))
-    autodiff = implementation == "autodiff"
     # XLA rejects a `shard_map` whose operands are all empty.
     shards = None if autodiff or block.values.size == 0 else shards or shown_shards(block)
     parts = None if autodiff else count_parts(block, shards)
-    route: Route
-    if shards is None:
-        route = functools.partial(_in_parts, parts)
-    else:
-        route = functools.partial(
-            measure, lambda shard: _in_parts(count_parts(shard), shard), shards
-        )
 
+    def on_shard(shard: Block) -> tuple[Frame, Sums]:
+        count = parts if shards is None else count_parts(shard)
+        return preferred(functools.partial(in_xla, count), shard)
+
+    route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
     if block.form.softmax:
         block, frame, sums = _revive(route, block)
     else:
@@ -56,13 +58,18 @@ def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sum
     """
     block = vary_alike(block)
     frozen = lax.stop_gradient(block)
-    frame, sums = _in_parts(1, frozen) if frame is None else (frame, _definition(1, frame, frozen))
+    frame, sums = in_xla(1, frozen) if frame is None else (frame, _definition(1, frame, frozen))
     return frame, _with_vjp(None, block, frame, sums)
 
 
 def attach(block: Block, frame: Frame, sums: Sums) -> Sums:
     """`sums`, found elsewhere for a block on one device, with the derivative of the definition."""
     return _with_jvp(1, vary_alike(block), frame, sums)
+
+
+def recall(block: Block, frame: Frame, sums: Sums) -> Sums:
+    """As `attach`, with the backward pass of `summarise`."""
+    return _with_vjp(1, block, frame, sums)
 
 
 def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
@@ -85,7 +92,7 @@ def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
     return lax.platform_dependent(*args, cuda=on_gpu, default=portable)
 
 
-def _in_parts(parts: Parts, block: Block) -> tuple[Frame, Sums]:
+def in_xla(parts: Parts, block: Block) -> tuple[Frame, Sums]:
     on_gpu: Route | None = None
     if parts is not None and sweep.supports(block, parts):
         on_gpu = sweep.sweep if parts == 1 else functools.partial(measure_parts, sweep.sweep, parts)

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxloss._core.checks import ArrayInput, Scalar, errors_of
 from jaxloss._core.mesh import AxisName
-from jaxloss._losses.dense import dense_loss
+from jaxloss._losses.one_pass import loss_on_logits
 from jaxloss._losses.request import prepare
 
 
@@ -85,7 +85,7 @@ def cross_entropy(
     arguments = dict(locals())
     with errors_of("cross_entropy"):
         inputs, plan = prepare("logits", arguments.pop("logits"), **arguments)
-    return dense_loss(inputs, plan)
+    return loss_on_logits(inputs, plan)
 
 
 def softmax_with_cross_entropy(
@@ -127,4 +127,4 @@ def softmax_with_cross_entropy(
     arguments = dict(locals())
     with errors_of("softmax_with_cross_entropy"):
         inputs, plan = prepare("logits", arguments.pop("logits"), return_softmax=True, **arguments)
-    return dense_loss(inputs, plan)
+    return loss_on_logits(inputs, plan)

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core import block as blocks
-from jaxloss._core.block import Block, Frame, keep
-from jaxloss._core.layout import mesh_of, on_mesh, place, shown_layout
+from jaxloss._core.block import Block, Frame, Sums, keep
+from jaxloss._core.layout import AnyMesh, mesh_of, on_mesh, place, shown_layout
 from jaxloss._core.merge import merge
 from jaxloss._core.metrics import Metrics
 from jaxloss._core.numerics import compute_type
 from jaxloss._core.objective import Objective
 from jaxloss._core.reduction import reduce_rows
 from jaxloss._core.shards import split_classes
-from jaxloss._core.statistics import summarise
+from jaxloss._core.statistics import aligned, summarise
+from jaxloss._core.mesh import shard_start
+from jaxloss._kernels import rows as kernel
 from jaxloss._losses.request import Inputs, Plan
 from jaxloss._losses.stages import (
     Canonical,
@@ -25,6 +27,7 @@ from jaxloss._losses.stages import (
     finish,
     make_block,
     public,
+    scale_of,
     weigh,
 )
 
@@ -34,20 +37,39 @@ Result: TypeAlias = tuple[Array, Array | None, Metrics | None]
 @functools.partial(jax.jit, static_argnames="plan")
 def dense_loss(inputs: Inputs, plan: Plan) -> Any:
     """The loss alone, or a tuple with the softmax and the metrics if they were asked for."""
-    evaluate = _evaluate if plan.classes else _without_classes
-    mesh = mesh_of(inputs) if plan.shards is None else plan.shards.mesh
-    with on_mesh(mesh):
-        values = place(inputs.values, shown_layout(inputs.values), mesh)
-        return public(*evaluate(canonicalise(inputs._replace(values=values), plan), plan))
+    with on_mesh(_mesh(inputs, plan)):
+        if not plan.classes:
+            return public(*_without_classes(_canonical(inputs, plan), plan))
+        canonical, given = begin(inputs, plan)
+        autodiff = plan.implementation == "autodiff"
+        preferred = functools.partial(kernel.route, plan.implementation)
+        block, frame, sums = summarise(given, autodiff, preferred, plan.shards)
+        if plan.vocab_axes:
+            first = shard_start(given.values.shape[plan.axis], plan.vocab_axes)
+            scale = scale_of(canonical.scalars, plan, given.dtype)
+            frame, sums = merge(frame, sums, scale, first, plan.vocab_axes)
+        return public(*conclude(canonical, block, frame, sums, plan))
 
 
-def _evaluate(inputs: Canonical, plan: Plan) -> Result:
-    values, targets, class_weights, scalars = inputs
+def _mesh(inputs: Inputs, plan: Plan) -> AnyMesh:
+    return mesh_of(inputs) if plan.shards is None else plan.shards.mesh
+
+
+def _canonical(inputs: Inputs, plan: Plan) -> Canonical:
+    values = place(inputs.values, shown_layout(inputs.values), _mesh(inputs, plan))
+    return canonicalise(inputs._replace(values=values), plan)
+
+
+def begin(inputs: Inputs, plan: Plan) -> tuple[Canonical, Block]:
+    """All that comes before the statistics."""
+    values, targets, class_weights, scalars = canonical = _canonical(inputs, plan)
     columns = describe_columns(blocks.columns(values, plan.axis), plan.axis, class_weights, plan)
-    given = make_block(values, targets, columns, scalars, plan)
-    block, frame, sums = summarise(given, plan.implementation, plan.shards)
-    if plan.vocab_axes:
-        frame, sums = merge(frame, sums, given.scale, columns.first, plan.vocab_axes)
+    return canonical, aligned(make_block(values, targets, columns, scalars, plan))
+
+
+def conclude(inputs: Canonical, block: Block, frame: Frame, sums: Sums, plan: Plan) -> Result:
+    """All that comes after the statistics of whole rows."""
+    values, targets, _, scalars = inputs
     row = finish(frame, sums, targets, scalars, plan)
     loss, metrics = _reduce(row, frame, inputs, plan)
     softmax = None

@@ -11,7 +11,9 @@ from jaxloss._core.checks import ArrayInput, Scalar
 from jaxloss._core.mesh import Axes, AxisName, bound_axes, bound_size, check_disjoint, check_split
 from jaxloss._core.reduction import REDUCTIONS
 from jaxloss._core.shards import Shards
-from jaxloss._core.statistics import IMPLEMENTATIONS
+from jaxloss._kernels.choice import MOSAIC_GPU
+
+_IMPLEMENTATIONS = (None, "xla", MOSAIC_GPU, "autodiff")
 
 
 class Scalars(NamedTuple):
@@ -76,7 +78,7 @@ def prepare(
 ) -> tuple[Inputs, Plan]:
     """With `head`, a weight and its number of classes, `values` are the hidden states."""
     checks.one_of("reduction", reduction, REDUCTIONS)
-    checks.one_of("implementation", implementation, IMPLEMENTATIONS)
+    checks.one_of("implementation", implementation, _IMPLEMENTATIONS)
     if normalizer is not None and reduction != "mean":
         raise ValueError(f'normalizer needs reduction="mean", got reduction={reduction!r}')
     softcap = checks.scalar("softcap", softcap)

@@ -18,6 +18,8 @@ from jaxloss._core.numerics import compute_type, poison, times
 from jaxloss._core.parts import Part, over_parts
 from jaxloss._core.reduction import REDUCTIONS, Rows, reduce_rows
 from jaxloss._core.segments import Segments, leading
+from jaxloss._kernels import stretches
+from jaxloss._kernels.choice import MOSAIC_GPU, on_cuda
 
 _MOST = 2**30  # Entries or segments; positions and slots are counted in int32.
 
@@ -28,6 +30,7 @@ def sequence_softmax(
     *,
     lengths: ArrayInput | None = None,
     batch_axis_name: AxisName = None,
+    implementation: str | None = None,
 ) -> Array:
     """The softmax within each of several sequences that lie end to end along axis 0.
 
@@ -37,6 +40,8 @@ def sequence_softmax(
         lengths: `B` integers, in place of `offsets`. Either may be traced.
         batch_axis_name: Inside a `shard_map`, the mesh axes that split axis 0, so that a
             sequence may cross shards. Every shard then takes the same global offsets or lengths.
+        implementation: `"xla"` is portable. `"mosaic_gpu"` is a kernel for Hopper GPUs, and
+            raises where it cannot run. None picks the faster.
 
     Returns:
         Probabilities with the shape and type of `x`. Positions outside all sequences, and
@@ -52,6 +57,7 @@ def sequence_softmax(
         [0.5 0.5 1.  0. ]
     """
     with errors_of("sequence_softmax"):
+        checks.one_of("implementation", implementation, (None, "xla", MOSAIC_GPU))
         x, axes = _entries("x", x, batch_axis_name)
         if (offsets is None) == (lengths is None):
             raise ValueError("pass exactly one of offsets and lengths")
@@ -62,7 +68,7 @@ def sequence_softmax(
             raise ValueError(f"{name} must have shape [{wanted}], got {table.shape}")
         if (known := checks.concrete(table)) is not None:
             _check_spans(name, known, x.shape[0] * bound_size(axes))
-    return _sequence_softmax(x, table, axes, are_lengths=offsets is None)
+    return _sequence_softmax(x, table, axes, offsets is None, implementation)
 
 
 def segment_softmax(
@@ -266,8 +272,8 @@ def _apply(x: Array, groups: Segments, present: Array, log: bool) -> Array:
     return core.softmax(x, groups)
 
 
-@functools.partial(jax.jit, static_argnames=("axes", "are_lengths"))
-def _sequence_softmax(x: Array, table: Array, axes: Axes, are_lengths: bool) -> Array:
+@functools.partial(jax.jit, static_argnames=("axes", "are_lengths", "implementation"))
+def _sequence_softmax(x: Array, table: Array, axes: Axes, are_lengths: bool, implementation: str | None) -> Array:
     size, mesh = x.shape[0] * bound_size(axes), mesh_of((x, table))
 
     def on_part(part: Part, x: Array, offsets: Array) -> Array:
@@ -281,7 +287,13 @@ def _sequence_softmax(x: Array, table: Array, axes: Axes, are_lengths: bool) -> 
         # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.
         everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * size
         offsets = jnp.where(bad, everything, jnp.append(offsets, offsets[-1]))
-        return over_parts(on_part, axes, (poison(x, bad),), (offsets,))
+
+        def portable() -> Array:
+            return over_parts(on_part, axes, (poison(x, bad),), (offsets,))
+
+        if not stretches.takes(implementation, x, axes):
+            return portable()
+        return on_cuda(implementation, lambda: stretches.softmax(x, offsets, bad), portable)
 
 
 @functools.partial(jax.jit, static_argnames=("count", "axes", "are_sorted", "log"))

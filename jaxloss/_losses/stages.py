@@ -112,19 +112,22 @@ def weighted(x: Array, targets: Targets) -> Array:
     return x if targets.weights is None else x * targets.weights
 
 
+def shares(mass: Array | None, targets: Targets, dtype: Any) -> Array:
+    """What each row adds to the mean's denominator. Only with class weights is that its `mass`."""
+    return weighted(jnp.ones_like(targets.kept, dtype) if mass is None else mass, targets)
+
+
 def weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool) -> Rows:
     """The rows' results, with the class axis still at size 1."""
-    share = row.mass if by_class else jnp.ones_like(targets.kept, row.loss.dtype)
+    share = shares(row.mass if by_class else None, targets, row.loss.dtype)
     bad = targets.invalid | (targets.kept & row.void & row.has_terms)
-    rows = Rows(weighted(poison(row.loss, bad), targets), weighted(share, targets))
+    rows = Rows(weighted(poison(row.loss, bad), targets), share)
     if frame.peak is None:
         return rows
     nll = poison(row.nll, bad)
     wanted = targets.label if frame.soft_peak is None else frame.soft_peak.column
     correct = keep((frame.peak.column == wanted) & ~jnp.isnan(nll), share)
-    return rows._replace(
-        nll=weighted(nll, targets), correct=weighted(correct, targets), invalid=targets.invalid
-    )
+    return rows._replace(nll=weighted(nll, targets), correct=correct, invalid=targets.invalid)
 
 
 def public(*parts: Any) -> Any:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core import block as blocks
-from jaxloss._core.block import Block, Frame, Sums, keep
+from jaxloss._core.block import Block, Form, Frame, Sums, keep
 from jaxloss._core.gpu.slabs import VECTOR, aligned_width, cut, is_innermost, numbered
 from jaxloss._core.layout import Parts, fold, may_be_split, unfold
 
@@ -28,20 +28,26 @@ def supports(block: Block, parts: Parts) -> bool:
 
 
 def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
-    if block.scale is not None and cotangent.rest is not None:
-        cotangent = cotangent._replace(rest=cotangent.rest * block.scale)
-    pull: Any = jax.tree.map(lambda x: keep(block.live, x), cotangent)
     assert frame.pivot is not None
-    if block.form.kind != "logits":
-        picked = blocks.pick(blocks.widened(block).values, frame.pivot, block.form.axis)
-        picked = keep(block.live, picked)
-        (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
-        return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
+    if block.form.kind == "logits":
+        per_row = slopes(block.form, block.scale, block.live, frame.shift, cotangent)
+        return _in_slabs(of_logits, parts, block, frame.pivot, *per_row)
+    assert cotangent.gap is not None
+    picked = blocks.pick(blocks.widened(block).values, frame.pivot, block.form.axis)
+    _, pull_back = jax.vjp(lambda x: blocks.score(x, block.form), keep(block.live, picked))
+    (at_pivot,) = pull_back(keep(block.live, cotangent.gap))
+    return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
 
+
+def slopes(
+    form: Form, scale: Array | None, live: Array | None, shift: Array, cotangent: Sums
+) -> tuple[Array, Sums]:
+    """The last two arguments of `of_logits`, which give dead rows a gradient of 0."""
+    if scale is not None and cotangent.rest is not None:
+        cotangent = cotangent._replace(rest=cotangent.rest * scale)
     # A shift above any score spares dead rows an operand of their own.
-    top = float(jnp.finfo(block.dtype).max) if block.form.softcap is None else 1
-    shift = keep(block.live, frame.shift, top)
-    return _in_slabs(_of_logits, parts, block, frame.pivot, shift, pull)
+    top = float(jnp.finfo(shift.dtype).max) if form.softcap is None else 1
+    return keep(live, shift, top), jax.tree.map(lambda x: keep(live, x), cotangent)
 
 
 def _of_pivot(block: Block, column: Array, pivot: Array, at_pivot: Array) -> Array:
@@ -50,7 +56,7 @@ def _of_pivot(block: Block, column: Array, pivot: Array, at_pivot: Array) -> Arr
 
 
 @jax.jit
-def _of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any) -> Array:
+def of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any) -> Array:
     form, wide = block.form, blocks.widened(block)
     # What is scrubbed here has already made the cotangent NaN, unless its row is dead.
     usable = wide.values < jnp.inf if form.softcap is None else ~jnp.isnan(wide.values)

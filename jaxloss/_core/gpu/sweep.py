@@ -97,18 +97,13 @@ def _reduce(state: State, unit: State, merge: Callable[[State, State], State], a
     return unpack([jnp.expand_dims(x, axis) for x in totals])
 
 
-def _merge_peaks(a: Peak, b: Peak) -> Peak:
-    first = (a.value > b.value) | ((a.value == b.value) & (a.column < b.column))
-    return jax.tree.map(functools.partial(jnp.where, first), a, b)
-
-
 def _find_peak(x: Array, block: Block) -> Peak:
     slabs = _slabs(dataclasses.replace(block, values=x))
     peak, *later = (Peak(blocks.keep(s.real, s.values, -jnp.inf), column) for s, column in slabs)
     for other in later:
         peak = jax.tree.map(functools.partial(jnp.where, other.value > peak.value), other, peak)
     peak = peak._replace(column=peak.column.astype(block.dtype))
-    peak = _reduce(peak, Peak._make([-np.inf, 0]), _merge_peaks, block.form.axis)
+    peak = _reduce(peak, Peak._make([-np.inf, 0]), blocks.higher_peak, block.form.axis)
     return peak._replace(column=peak.column.astype(jnp.int32))
 
 

@@ -1,0 +1,64 @@
+"""Whether a kernel runs: on request wherever it can, and by default where it is faster."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType
+
+from jaxloss._core.layout import axes_of, count_shards, hidden_shards, mesh_of
+
+MOSAIC_GPU = "mosaic_gpu"
+
+_FEWEST_ENTRIES = 2**22  # Below this a call is bound by its launch, and not worth compiling.
+
+Result = TypeVar("Result")
+
+
+def cannot_run(reason: str) -> ValueError:
+    return ValueError(f'implementation="{MOSAIC_GPU}" {reason}; leave it at None, or pass "xla"')
+
+
+def gpu_generations() -> set[str]:
+    """The compute capabilities of this process's GPUs."""
+    if jax.default_backend() != "gpu":
+        return set()
+    return {device.compute_capability for device in jax.local_devices()}
+
+
+def use_kernel(implementation: str | None, x: Any, lack: str | None, faster: bool = True) -> bool:
+    """Whether to give `x` to a kernel. `lack` says why the caller's cannot take it, if so."""
+    if implementation == MOSAIC_GPU:
+        if reason := lack or _obstacle(x):
+            raise cannot_run(reason)
+        return bool(x.size)
+    if implementation is not None or not gpu_generations() or lack or _obstacle(x):
+        return False
+    return faster and x.size >= _FEWEST_ENTRIES and hidden_shards(mesh_of(x)) == 1
+
+
+def _obstacle(x: Any) -> str | None:
+    if others := gpu_generations() - {"9.0"}:
+        return f"needs a Hopper GPU (compute capability 9.0, such as an H100), got {min(others)}"
+    if jax.typeof(x).dtype == np.float64:
+        return "takes float16, bfloat16 or float32, got float64"
+    if not all(isinstance(size, int) for size in x.shape):
+        return f"needs a fixed shape, got {x.shape}"
+    mesh = mesh_of(x)
+    if count_shards(mesh, auto := axes_of(mesh, AxisType.Auto)) > 1:
+        return (
+            f"would gather its input over the Auto mesh axes {auto}, which Explicit axes or a "
+            "jax.shard_map avoid"
+        )
+    return None
+
+
+def on_cuda(
+    implementation: str | None, kernel: Callable[[], Result], portable: Callable[[], Result]
+) -> Result:
+    """Arrays can lie on the CPU of a host with a GPU. A kernel asked for by name then raises."""
+    if implementation == MOSAIC_GPU:
+        return kernel()
+    return lax.platform_dependent(cuda=kernel, default=portable)

@@ -1,0 +1,1 @@
+"""The kernels, which alone use experimental JAX. They are imported when one is first lowered."""

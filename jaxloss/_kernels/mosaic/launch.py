@@ -1,0 +1,90 @@
+"""The settings and the few operations that all kernels share. A block is one warpgroup."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+BLOCK, PART = "block", "part"
+
+
+def launch(
+    body: Callable[[Any, Any, Any], None],
+    operands: Any,
+    results: Any,
+    scratch: Any,
+    *,
+    name: str,
+    blocks: int,
+    parts: int = 1,
+    approximate: bool = False,
+) -> Any:
+    """Runs `body` on references to three trees, in `blocks` clusters of `parts` blocks each.
+
+    An operand of rank 0 arrives as its value.
+    """
+    leaves, structure = jax.tree.flatten((operands, results, scratch))
+    first_result = len(jax.tree.leaves(operands))
+    first_scratch = first_result + len(jax.tree.leaves(results))
+    inputs = leaves[:first_result]
+
+    def on_leaves(*refs: Any) -> None:
+        given = [ref if x.ndim else ref[0] for ref, x in zip(refs, inputs, strict=False)]
+        body(*jax.tree.unflatten(structure, [*given, *refs[first_result:]]))
+
+    on_leaves.__name__ = name
+    cluster: Any = {"cluster": (parts,), "cluster_names": (PART,)} if parts > 1 else {}
+    with jax.enable_x64(False):
+        outputs = plgpu.kernel(
+            on_leaves,
+            out_type=tuple(leaves[first_result:first_scratch]),
+            scratch_types=tuple(leaves[first_scratch:]),
+            grid=(blocks,),
+            grid_names=(BLOCK,),
+            compiler_params=plgpu.CompilerParams(
+                approx_math=approximate,
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+                unsafe_no_auto_barriers=True,  # Or each store has two. The kernels call `sync`.
+            ),
+            **cluster,
+        )(*map(jnp.atleast_1d, inputs))
+    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+
+
+@jax.make_jaxpr
+def _probe() -> Array:
+    result = jax.ShapeDtypeStruct((1,), jnp.float32)
+    return launch(lambda *_: None, (), result, (), name="probe", blocks=1)
+
+
+def is_interpreted() -> bool:
+    """Whether JAX's interpreter is switched on, which gives a kernel side effects."""
+    return any("IO" in type(effect).__name__ for effect in _probe().effects)
+
+
+def block_index() -> Array:
+    return lax.axis_index(BLOCK)
+
+
+def sync() -> None:
+    """Waits for the whole block, so that its threads see each other's stores."""
+    if not is_interpreted():  # There a block is one thread.
+        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+
+
+def strided(shape: tuple[int, ...], vector: int = 1) -> Any:
+    """The layout in which the threads take turns, each at `vector` neighbouring entries."""
+    return plgpu.Layout.WG_STRIDED(shape, vec_size=vector)
+
+
+def load(ref: Any, layout: Any) -> Array:
+    return ref[...] if layout is None else plgpu.layout_cast(ref[...], layout)
+
+
+def store(ref: Any, x: Any, layout: Any) -> None:
+    x = jnp.broadcast_to(jnp.asarray(x, ref.dtype), ref.shape)
+    ref[...] = x if layout is None else plgpu.layout_cast(x, layout)

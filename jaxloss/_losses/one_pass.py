@@ -1,0 +1,159 @@
+"""A sum or a mean on logits whose forward pass writes the gradient, so that they are read once.
+
+That gradient is for a cotangent of 1. Scaling it afterwards would round it twice, and a float16
+one would have underflowed. So the backward pass uses it only if the cotangent is the constant 1,
+as under `jax.grad`. Otherwise nothing reads it, and the kernel is built without it.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jaxloss._core import checks, statistics
+from jaxloss._core.block import Block, Frame, Sums, keep, with_pivot
+from jaxloss._core.layout import mesh_of, on_mesh, shown_layout
+from jaxloss._core.mesh import sum_as, vary_alike
+from jaxloss._core.reduction import Rows, reduce_rows
+from jaxloss._core.targets import Targets
+from jaxloss._kernels import rows as kernel
+from jaxloss._kernels.choice import on_cuda
+from jaxloss._losses.dense import begin, conclude, dense_loss
+from jaxloss._losses.request import Inputs, Plan, Scalars
+from jaxloss._losses.stages import Canonical, finish, public, shares, weigh
+
+
+class _Others(NamedTuple):
+    """What the kernel needs of a row, beside its block, to differentiate its loss."""
+
+    invalid: Array
+    weights: Array | None
+    mass: Array | None
+    scalars: Scalars
+    factor: Array  # The derivative of the result in each row's weighted loss.
+
+
+def loss_on_logits(inputs: Inputs, plan: Plan) -> Any:
+    """`dense_loss`, with loss and gradient in one pass where the kernel can give that."""
+    logits, soft = inputs.values, not checks.is_integer(inputs.labels)
+    by_class = inputs.class_weights is not None and inputs.scalars.label_smoothing is not None
+    if (
+        isinstance(logits, jax.core.Tracer)
+        and plan.reduction != "none"
+        and not (plan.return_softmax or plan.vocab_axes or shown_layout(logits)[plan.axis])
+        and kernel.takes(plan.implementation, logits, plan.axis, soft, by_class)
+    ):
+        return _loss(plan, inputs)
+    return dense_loss(inputs, plan)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _loss(plan: Plan, inputs: Inputs) -> Any:
+    return dense_loss(inputs, plan)
+
+
+def _forward(plan: Plan, given: Any) -> tuple[Any, Any]:
+    inputs = custom_vjp_primal_tree_values(given)
+    wanted = jax.tree.map(lambda x: x.value if x.perturbed else None, given)
+    result, (frame, sums, early) = _measure(plan, inputs, wanted.values is not None)
+    return result, (inputs, wanted, frame, sums, early)
+
+
+def _backward(plan: Plan, saved: Any, cotangents: Any) -> tuple[Inputs | None]:
+    *others, early = saved
+    cotangent = cotangents[0] if plan.return_metrics else cotangents
+    if isinstance(cotangent, SymbolicZero):
+        return (None,)
+    return (_pull_back(plan, *others, early if _is_one(cotangent) else None, cotangent),)
+
+
+_loss.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _is_one(x: Any) -> bool:
+    """Under `jit` even a constant is a tracer, which `full_lower` unwraps."""
+    value = checks.concrete(x.full_lower() if isinstance(x, jax.core.Tracer) else x)
+    return value is not None and bool(value == 1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _measure(plan: Plan, inputs: Inputs, with_gradient: bool) -> Any:
+    with on_mesh(mesh_of(inputs)):
+        canonical, block = begin(inputs, plan)
+        frozen, others = lax.stop_gradient((block, _others(canonical, block, plan)))
+        frame, sums, early = on_cuda(
+            plan.implementation,
+            lambda: kernel.measure(frozen, functools.partial(_pull, plan), others),
+            lambda: (*statistics.in_xla(1, frozen), jnp.zeros_like(frozen.values)),
+        )
+        result = conclude(canonical, block, frame, statistics.attach(block, frame, sums), plan)
+        return public(*result), (frame, sums, early if with_gradient else None)
+
+
+def _others(inputs: Canonical, block: Block, plan: Plan) -> _Others:
+    targets, mass = inputs.targets, None
+    zero = jnp.zeros_like(targets.kept, block.dtype)
+    if block.class_weights is not None:
+        frame = Frame(zero, block.label, None, None)
+        mass = with_pivot(Sums(), block, frame, masked=False).pivot_mass
+
+    def result(total: Array) -> Array:
+        rows = Rows(total, shares(mass, targets, block.dtype))
+        return reduce_rows(rows, plan.reduction, inputs.scalars.normalizer, plan.batch_axes)[0]
+
+    total, _ = vary_alike((jnp.zeros((), block.dtype), block))
+    scalars = inputs.scalars._replace(normalizer=None)
+    others = _Others(targets.invalid, targets.weights, mass, scalars, jax.grad(result)(total))
+    return vary_alike((others, block))[0]
+
+
+def _pull(plan: Plan, shift: Array, sums: Sums, row: kernel.RowInputs) -> Sums:
+    invalid, weights, mass, scalars, factor = row.others
+    targets, frame = Targets(None, None, row.live, invalid, weights), Frame(shift, None, None, None)
+
+    def loss(sums: Sums) -> Array:
+        sums = sums._replace(pivot_mass=jnp.ones_like(shift) if mass is None else mass)
+        sums = jax.tree.map(functools.partial(keep, row.live), sums)
+        return weigh(finish(frame, sums, targets, scalars, plan), frame, targets, False).loss
+
+    return jax.vjp(loss, sums)[1](jnp.broadcast_to(factor, shift.shape))[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pull_back(
+    plan: Plan,
+    inputs: Inputs,
+    wanted: Inputs,
+    frame: Frame,
+    sums: Sums,
+    early: Array | None,
+    cotangent: Array,
+) -> Inputs:
+    def loss(wanted: Inputs) -> Array:
+        merged = jax.tree.map(
+            lambda x, other: other if x is None else x, wanted, inputs, is_leaf=lambda x: x is None
+        )
+        canonical, block = begin(merged, plan)
+        return conclude(canonical, block, frame, statistics.recall(block, frame, sums), plan)[0]
+
+    with on_mesh(mesh_of(inputs)):
+        (gradient,) = jax.vjp(loss, wanted)[1](cotangent)
+        if early is None:
+            return gradient
+        late = gradient.values
+        values = _in_place_of(sum_as(early, late), late, plan.implementation)
+        return gradient._replace(values=values)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _in_place_of(early: Array, late: Array, implementation: str | None) -> Array:
+    """The kernel's gradient, with the derivative of XLA's, which only a Hessian then computes."""
+    return on_cuda(implementation, lambda: early, lambda: late)
+
+
+@_in_place_of.defjvp
+def _late_tangent(implementation: str | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _in_place_of(primals[0], primals[1], implementation), tangents[1]

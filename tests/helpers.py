@@ -1,6 +1,7 @@
 """What several test modules share."""
 
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -117,3 +118,33 @@ def gpu_formulation():
         jax.clear_caches()
         yield
     jax.clear_caches()
+
+
+def on_hopper():
+    return jax.default_backend() == "gpu" and jax.devices()[0].compute_capability == "9.0"
+
+
+def running_kernels():
+    """A context in which the kernels run: on the GPU, or else in JAX's interpreter."""
+    if on_hopper():
+        return contextlib.nullcontext()
+    from jax.experimental.pallas import mosaic_gpu
+
+    if jax.default_backend() != "cpu" or not hasattr(mosaic_gpu, "force_gpu_interpret_mode"):
+        pytest.skip("needs a Hopper GPU, or the interpreter of JAX 0.11 or later on a CPU")
+    return mosaic_gpu.force_gpu_interpret_mode()
+
+
+def kernel_loss(*args, **options):
+    """`plain_loss` by the kernel. Skips a test on input that the kernel is documented to refuse."""
+    try:
+        return plain_loss(*args, implementation="mosaic_gpu", **options)
+    except ValueError as error:
+        if refusal := re.search("not soft labels|but not both|got float64", str(error)):
+            pytest.skip(f"the kernel refuses: {refusal[0]}")
+        raise
+
+
+def options_for(loss, options, spare="class_weights"):
+    """The kernel takes class weights or smoothing but not both, so it goes without `spare`."""
+    return {k: v for k, v in options.items() if loss is not kernel_loss or k != spare}

@@ -7,11 +7,20 @@ import pytest
 
 import jaxloss
 from tests import oracle
-from tests.helpers import INF, NAN, close, every_option, f32, loss_and_gradient, problem
+from tests.helpers import (
+    INF,
+    NAN,
+    close,
+    every_option,
+    f32,
+    loss_and_gradient,
+    options_for,
+    problem,
+)
 
 label_kinds = pytest.mark.parametrize("soft", [False, True], ids=["hard", "soft"])
-# The other routes run the maths of one of these two.
-both_formulations = pytest.mark.parametrize("loss", ["xla", "sweep"], indirect=True)
+# The other routes run the maths of one of these.
+each_formulation = pytest.mark.parametrize("loss", ["xla", "sweep", "mosaic_gpu"], indirect=True)
 
 
 def check(loss, x, labels, **options):
@@ -21,7 +30,7 @@ def check(loss, x, labels, **options):
     close(gradient, want.gradient)
 
 
-@both_formulations
+@each_formulation
 @label_kinds
 @pytest.mark.parametrize(
     ("shape", "axis"),
@@ -50,7 +59,7 @@ def test_paddles_largest_shape():
     check(jaxloss.cross_entropy, *problem((1023, 38512)), reduction="sum")
 
 
-@both_formulations
+@each_formulation
 @pytest.mark.parametrize(
     "name",
     ["mask", "weights", "class_weights", "label_smoothing", "softcap", "temperature", "z_loss"],
@@ -74,7 +83,10 @@ def test_all_options_with_softmax_and_metrics(loss, soft, reduction, axis):
         f32(np.arange(24).reshape(4, 6) % 2 * 9).reshape(np.insert([4, 6], axis, 1)),
         axis,
     )
-    options = every_option((4, 6), 75, 70) | {"axis": axis, "reduction": reduction}
+    options = options_for(loss, every_option((4, 6), 75, 70)) | {
+        "axis": axis,
+        "reduction": reduction,
+    }
     want = oracle.dense(x, labels, **options)
     assert 0 < want.correct < want.weight_sum
 
@@ -90,10 +102,10 @@ def test_all_options_with_softmax_and_metrics(loss, soft, reduction, axis):
 @label_kinds
 def test_gradient_of_every_floating_input(loss, soft):
     x, labels = problem((4, 5), soft=soft)
-    options = every_option((4,), 5)
+    options = options_for(loss, every_option((4,), 5))
     options["weights"][:2] = 0, -0.5
     names = ("weights", "class_weights", "label_smoothing", "temperature", "z_loss")
-    inputs = {name: f32(options.pop(name)) for name in names} | {"x": x}
+    inputs = {name: f32(options.pop(name)) for name in names if name in options} | {"x": x}
     (inputs if soft else options)["labels"] = labels
     probe = f32(np.random.default_rng(2).normal(size=x.shape))
 
@@ -114,7 +126,7 @@ def test_gradient_of_every_floating_input(loss, soft):
 @label_kinds
 def test_hessian_with_all_options(loss, soft):
     x, labels = problem((2, 5), soft=soft)
-    options = every_option((2,), 5) | {"mask": True}
+    options = options_for(loss, every_option((2,), 5)) | {"mask": True}
     direction = f32(np.random.default_rng(3).normal(size=x.shape))
     want = oracle.derivative(
         lambda x: (oracle.dense(x, labels, **options).gradient * direction).sum(), x
@@ -155,7 +167,7 @@ def test_float64(loss, soft):
 @pytest.mark.parametrize("return_softmax", [False, True])
 def test_garbage_in_ignored_rows_and_padding_reaches_no_gradient(loss, soft, return_softmax):
     x, labels = problem((6, 40), soft=soft, classes=19)
-    options = every_option((6,), 40) | {
+    options = options_for(loss, every_option((6,), 40), "label_smoothing") | {
         "mask": np.arange(6) < 2,
         "num_classes": 19,
         "softcap": None,

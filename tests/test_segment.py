@@ -28,23 +28,23 @@ def with_vjp(function, x, cotangent, *traced):
     [[40, 10, 30, 30], [40, 0, 40, 30], [0, 40, 70, 0], [0, 0, 0, 110], [31, 1, 32, 1]],
     ids=str,
 )
-def test_sequence_softmax(lengths, tail):
+def test_sequence_softmax(sequence_softmax, lengths, tail):
     x, cotangent = normal((110, *tail)), normal((110, *tail), 1)
     ids = np.repeat(np.arange(5), [*lengths, 110 - sum(lengths)])
     want = oracle.segment_softmax_vjp(x, ids, 4, cotangent)
     offsets = np.cumsum([0, *lengths])
-    jax.tree.map(close, with_vjp(jaxloss.sequence_softmax, x, cotangent, offsets), want)
-    close(jaxloss.sequence_softmax(x, lengths=np.uint8(lengths)), want[0])
+    jax.tree.map(close, with_vjp(sequence_softmax, x, cotangent, offsets), want)
+    close(sequence_softmax(x, lengths=np.uint8(lengths)), want[0])
 
 
-def test_sequences_of_every_scale():
+def test_sequences_of_every_scale(sequence_softmax):
     rng = np.random.default_rng(0)
     lengths = rng.permutation(np.concatenate([rng.integers(4, size=300), [33, 1024, 1025, 40000]]))
     ids = np.concatenate([[-1] * 5, np.repeat(np.arange(304), lengths), [-1] * 40])
     x, cotangent = normal(ids.shape), normal(ids.shape, 1)
     want = oracle.segment_softmax_vjp(x, ids, 304, cotangent)
     x[ids < 0] = cotangent[ids < 0] = NAN
-    got = with_vjp(jaxloss.sequence_softmax, x, cotangent, np.cumsum([5, *lengths]))
+    got = with_vjp(sequence_softmax, x, cotangent, np.cumsum([5, *lengths]))
     close(got[0], want[0], atol=0)
     close(got[1], want[1])
 
@@ -149,8 +149,8 @@ def test_nan_stays_in_its_segment():
     assert p[2:4].tolist() == [0.5, 0.5] and p[6] == 0
 
 
-def test_types():
-    p = jaxloss.sequence_softmax(jnp.zeros(2000, jnp.bfloat16), [0, 2000])
+def test_types(sequence_softmax):
+    p = sequence_softmax(jnp.zeros(2000, jnp.bfloat16), [0, 2000])
     assert p.dtype == jnp.bfloat16
     close(np.asarray(p, float).sum(), 1, 2**-8)
     assert jaxloss.segment_cross_entropy(p, p, np.zeros(2000, int), 1).dtype == np.float32
@@ -187,11 +187,11 @@ def test_second_derivatives(log):
         ("lengths", [2**31 - 1, 2**31 - 1, 4]),
     ],
 )
-def test_bad_spans(name, table):
+def test_bad_spans(sequence_softmax, name, table):
     with pytest.raises(ValueError, match=f"^sequence_softmax: {name} must"):
-        jaxloss.sequence_softmax(normal(4), **{name: table})
+        sequence_softmax(normal(4), **{name: table})
     value, gradient = with_vjp(
-        lambda x, table: jaxloss.sequence_softmax(x, **{name: table}),
+        lambda x, table: sequence_softmax(x, **{name: table}),
         normal(4),
         normal(4),
         np.array(table),
@@ -199,12 +199,12 @@ def test_bad_spans(name, table):
     assert np.isnan(value).all() and np.isnan(gradient).all()
 
 
-def test_empty_input():
+def test_empty_input(sequence_softmax):
     nothing = np.zeros((0, 2), np.float32)
-    assert jaxloss.sequence_softmax(nothing, [0, 0]).shape == (0, 2)
+    assert sequence_softmax(nothing, [0, 0]).shape == (0, 2)
     assert jaxloss.segment_softmax(nothing, [], 3).shape == (0, 2)
     assert jaxloss.segment_cross_entropy(nothing, nothing, [], 3) == 0
-    assert jaxloss.sequence_softmax([1.0, 2.0], lengths=[]).tolist() == [0, 0]
+    assert sequence_softmax([1.0, 2.0], lengths=[]).tolist() == [0, 0]
     assert loss_and_gradient(jaxloss.segment_cross_entropy, f32([1]), [1], [0], 0) == (0, [0])
     assert jaxloss.segment_log_softmax([1.0], [0], 0).tolist() == [-INF]
     assert jaxloss.segment_softmax(np.zeros((70, 0)), np.zeros(70, int), 1).shape == (70, 0)

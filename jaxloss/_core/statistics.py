@@ -26,28 +26,29 @@ def aligned(block: Block) -> Block:
     return vary_alike(jax.tree.map(lambda x: follow(x, block.values), block))
 
 
+def by_autodiff(block: Block) -> tuple[Block, Frame, Sums]:
+    """As `summarise`, with no custom rule."""
+    block, frame, _ = _measure(functools.partial(_two_passes, None), aligned(block))
+    return block, frame, _definition(None, frame, block)
+
+
 def summarise(
-    block: Block, autodiff: bool, preferred: Preferred, shards: Shards | None
+    block: Block, preferred: Preferred, shards: Shards | None
 ) -> tuple[Block, Frame, Sums]:
     """The frame and the differentiable sums of an aligned block, found on `shards` if given.
 
     The block comes back too, as the one from which to form the softmax.
     """
     # XLA rejects a `shard_map` whose operands are all empty.
-    shards = None if autodiff or block.values.size == 0 else shards or shown_shards(block)
-    parts = None if autodiff else count_parts(block, shards)
+    shards = None if block.values.size == 0 else shards or shown_shards(block)
+    parts = count_parts(block, shards)
 
     def on_shard(shard: Block) -> tuple[Frame, Sums]:
         count = parts if shards is None else count_parts(shard)
         return preferred(functools.partial(in_xla, count), shard)
 
     route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
-    if block.form.softmax:
-        block, frame, sums = _revive(route, block)
-    else:
-        frame, sums = route(lax.stop_gradient(block))
-    if autodiff:
-        return block, frame, _definition(None, frame, block)
+    block, frame, sums = _measure(route, block)
     return block, frame, _with_vjp(parts, block, frame, sums)
 
 
@@ -70,6 +71,12 @@ def attach(block: Block, frame: Frame, sums: Sums) -> Sums:
 def recall(block: Block, frame: Frame, sums: Sums) -> Sums:
     """As `attach`, with the backward pass of `summarise`."""
     return _with_vjp(1, block, frame, sums)
+
+
+def _measure(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
+    if block.form.softmax:
+        return _revive(route, block)
+    return block, *route(lax.stop_gradient(block))
 
 
 def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:

@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 from jaxloss._core.layout import axes_of, count_shards, hidden_shards, mesh_of
 
 MOSAIC_GPU = "mosaic_gpu"
+THREADS = 128  # In each block of a kernel.
 
 _FEWEST_ENTRIES = 2**22  # Below this a call is bound by its launch, and not worth compiling.
 
@@ -62,3 +63,10 @@ def on_cuda(
     if implementation == MOSAIC_GPU:
         return kernel()
     return lax.platform_dependent(cuda=kernel, default=portable)
+
+
+def defer(kernel: Callable[..., Any], results: Any, *operands: Any) -> Any:
+    """`deferred.call`, whose rules a process without a kernel has no need to register."""
+    from jaxloss._kernels import deferred
+
+    return deferred.call(kernel, results, *operands)

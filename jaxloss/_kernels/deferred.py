@@ -5,7 +5,6 @@ The mapped axes of `vmap` and the shards of Explicit mesh axes are known too, an
 """
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AxisType
 
 from jaxloss._core.layout import axes_of, mesh_of, on_mesh, place, shown_layout, spec_for
 from jaxloss._kernels.choice import cannot_run
@@ -24,7 +23,6 @@ Kernel = Callable[..., Any]
 
 _call = Primitive("jaxloss_kernel")
 _call.multiple_results = True
-_interpreter = threading.Lock()  # It has one state for the whole process.
 
 
 class _Spec(NamedTuple):
@@ -34,7 +32,7 @@ class _Spec(NamedTuple):
     like: tuple[tuple[int, Any] | None, ...]  # Each wanted result's model operand, and its type.
 
 
-def defer(kernel: Kernel, results: Any, *operands: Any) -> Any:
+def call(kernel: Kernel, results: Any, *operands: Any) -> Any:
     """Calls `kernel`, which has no derivative. Each result is given as `(operand, dtype)`.
 
     Operands of rank 0 stay so unless `vmap` maps them. The others get each mapped axis in front.
@@ -50,7 +48,9 @@ def defer(kernel: Kernel, results: Any, *operands: Any) -> Any:
 
 @_call.def_abstract_eval
 def _types(*operands: Any, spec: _Spec) -> list[Any]:
-    return [operands[i].update(dtype=dtype, weak_type=False) for i, dtype in filter(None, spec.like)]
+    return [
+        operands[i].update(dtype=dtype, weak_type=False) for i, dtype in filter(None, spec.like)
+    ]
 
 
 @_call.def_impl
@@ -59,7 +59,8 @@ def _eagerly(*operands: Array, spec: _Spec) -> list[Array]:
         return jax.jit(functools.partial(_call.bind, spec=spec))(*operands)
 
 
-def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    equation = others[-1]  # JAX 0.12 has an argument more.
     if not any(used):
         return [False] * len(equation.invars), None
     spec, flags = equation.params["spec"], iter(used)
@@ -92,14 +93,9 @@ def _compiled(spec: _Spec, *operands: Array) -> list[Array]:
 
 def _interpreted(spec: _Spec, *operands: Array) -> list[Array]:
     """In a callback, because the interpreter's side effects would bar most transformations."""
-    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        program = jax.jit(functools.partial(_compiled, spec)).lower(*types).compile()
+    from jaxloss._kernels.mosaic.launch import interpret
 
-    def run(*arrays: Any) -> Any:
-        with _interpreter:
-            return jax.device_get(program(*jax.device_get(arrays)))
-
+    run = interpret(functools.partial(_compiled, spec))
     return jax.pure_callback(run, list(filter(None, _local_types(spec, operands))), *operands)
 
 
@@ -126,7 +122,9 @@ def _elsewhere(context: Any, *operands: Any, spec: _Spec) -> Any:
     if not is_interpreted():
         platforms = " and ".join(context.platforms or context.module_context.platforms)
         raise cannot_run(f"runs on a CUDA GPU, but this program is compiled for {platforms}")
-    return mlir.lower_fun(functools.partial(_on_shards, _interpreted))(context, *operands, spec=spec)
+    return mlir.lower_fun(functools.partial(_on_shards, _interpreted))(
+        context, *operands, spec=spec
+    )
 
 
 partial_eval.dce_rules[_call] = _drop_unused

@@ -14,8 +14,7 @@ from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Form, Frame, Peak, Sums, keep
 from jaxloss._core.segments import leading
 from jaxloss._core.shards import Route
-from jaxloss._kernels.choice import on_cuda, use_kernel
-from jaxloss._kernels.deferred import defer
+from jaxloss._kernels.choice import THREADS, defer, on_cuda, use_kernel
 
 
 class RowInputs(NamedTuple):
@@ -29,7 +28,7 @@ class RowInputs(NamedTuple):
 
 
 class Found(NamedTuple):
-    """What the kernel writes. Dead rows, and the gap of a pivot outside the block, are arbitrary."""
+    """What the kernel writes. Dead rows are arbitrary, as is the gap of a pivot held elsewhere."""
 
     shift: Any
     sums: Sums
@@ -50,7 +49,7 @@ def takes(implementation: str | None, logits: Any, axis: int, soft: bool, by_cla
         lack = "takes class_weights or label_smoothing, but not both"
     inner = math.prod(logits.shape[axis + 1 :])
     # The kernel would have to transpose a short inner axis.
-    faster = isinstance(inner, int) and not 1 < inner < 128
+    faster = isinstance(inner, int) and not 1 < inner < THREADS
     return use_kernel(implementation, logits, lack, faster)
 
 

@@ -10,23 +10,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxloss._core import segment_softmax as core
 from jaxloss._core import segments
-from jaxloss._core.layout import pad_to, shown_layout
+from jaxloss._core.layout import shown_layout
 from jaxloss._core.mesh import Axes, vary_alike
 from jaxloss._core.numerics import differentiated_as, poison
 from jaxloss._core.parts import Part
-from jaxloss._kernels.choice import use_kernel
-from jaxloss._kernels.deferred import defer
+from jaxloss._kernels.choice import THREADS, defer, use_kernel
 
-THREADS, RUN = 128, 31
+RUN = 31  # Entries for each thread.
 STRETCH = THREADS * RUN
 
-OnEntries = Callable[[Any, Array, Any, Any], Array]
-"""Takes the segments, each entry's position, the entries and some scalars."""
+
+class Rule(NamedTuple):
+    """A function of the segments, each entry's position, the entries and some scalars."""
+
+    function: Callable[[Any, Array, Any, Any], Array]
+    totals: tuple[str, ...]  # The methods of the segments that it calls, in order.
 
 
 class Cuts(NamedTuple):
@@ -38,45 +40,10 @@ class Cuts(NamedTuple):
 
 
 class Ends(NamedTuple):
-    """For each stretch, the totals of the spans before its first start and from its last."""
+    """For each stretch, a total of the span before its first start, and of that from its last."""
 
-    head: Array
-    tail: Array
-
-    def around(self, inner: Any, place: Array, first: Array, last: Array) -> Array:
-        return jnp.where(place < first, self.head, jnp.where(place >= last, self.tail, inner))
-
-
-class _CrossingSpans:
-    """Stands in for `Segments` on [stretches, size], and keeps the totals that it finds."""
-
-    def __init__(self, cuts: Cuts) -> None:
-        self.found: list[Ends] = []
-        self.place = jnp.arange(STRETCH, dtype=jnp.int32)[None]
-        self.first, self.last = cuts.first[:, None], cuts.last[:, None]
-        cut = (cuts.first < STRETCH).astype(jnp.int32)
-        after = jnp.cumsum(cut, dtype=jnp.int32)
-        ids = jnp.stack([after - cut, after], 1).ravel()
-        self.groups = segments.from_ids(ids, len(cut) + 1, Part((), False), are_sorted=True)
-
-    def _pieces(self, x: Array, unit: float) -> list[Array]:
-        return [jnp.where(m, x, unit) for m in (self.place < self.first, self.place >= self.last)]
-
-    def _joined(self, join: Callable[[Array], Array], *pieces: Array) -> Array:
-        table = self.groups.spread(join(jnp.stack(pieces, 1).ravel())).reshape(-1, 2)
-        self.found.append(Ends(table[:, 0], table[:, 1]))
-        return table
-
-    def sum(self, x: Array) -> Array:
-        # As one reduction, or XLA would store some of the work that two of them share.
-        both = lax.complex(*self._pieces(x, 0)).sum(1)
-        return self._joined(self.groups.sum, both.real, both.imag)
-
-    def max(self, x: Array) -> Array:
-        return self._joined(self.groups.max, *(x.max(1) for x in self._pieces(x, -np.inf)))
-
-    def spread(self, table: Array) -> Array:
-        return Ends(table[:, :1], table[:, 1:]).around(0, self.place, self.first, self.last)
+    head: Any
+    tail: Any
 
 
 def takes(implementation: str | None, x: Array, axes: Axes) -> bool:
@@ -111,31 +78,38 @@ def _cut(offsets: Array, size: int) -> Cuts:
     return Cuts(starts, first, jnp.where(first < STRETCH, last, STRETCH))
 
 
-def _in_kernel(function: OnEntries, dtype: Any, entries: Any, scalars: Any, offsets: Array) -> Array:
+def _in_kernel(rule: Rule, dtype: Any, entries: Any, scalars: Any, offsets: Array) -> Array:
     cuts = _cut(offsets, entries[0].shape[0])
-    crossing = _CrossingSpans(cuts)
-    stretched = jax.tree.map(lambda x: pad_to(x, 0, STRETCH).reshape(-1, STRETCH), entries)
-    position = jnp.arange(stretched[0].size, dtype=jnp.int32).reshape(-1, STRETCH)
-    function(crossing, position, stretched, scalars)
-    kernel = functools.partial(_kernel, function)
-    return defer(kernel, (entries[0], dtype), entries, scalars, cuts, crossing.found)
+    is_cut = (cuts.first < STRETCH).astype(jnp.int32)
+    tail = jnp.cumsum(is_cut, dtype=jnp.int32)
+    ids = jnp.stack([tail - is_cut, tail], 1).ravel()
+    crossing = segments.from_ids(ids, len(tail) + 1, Part((), False), are_sorted=True)
+
+    ends: list[Ends] = []
+    for total in rule.totals:
+        kernel = functools.partial(_kernel, "end_pieces", rule)
+        pieces = defer(kernel, Ends(*[(cuts.first, jnp.float32)] * 2), entries, scalars, cuts, ends)
+        table = crossing.spread(getattr(crossing, total)(jnp.stack(pieces, 1).ravel()))
+        ends.append(Ends(table[::2], table[1::2]))
+    kernel = functools.partial(_kernel, "apply", rule)
+    return defer(kernel, (entries[0], dtype), entries, scalars, cuts, ends)
 
 
-def _kernel(*args: Any) -> Array:
+def _kernel(name: str, *args: Any) -> Any:
     from jaxloss._kernels.mosaic import spans
 
-    return spans.run(*args)
+    return getattr(spans, name)(*args)
 
 
-def _in_xla(function: OnEntries, dtype: Any, entries: Any, scalars: Any, offsets: Array) -> Array:
+def _in_xla(rule: Rule, dtype: Any, entries: Any, scalars: Any, offsets: Array) -> Array:
     size = entries[0].shape[0]
     groups = segments.from_offsets(offsets, size, Part((), False))
-    return function(groups, jnp.arange(size, dtype=jnp.int32), entries, scalars).astype(dtype)
+    return rule.function(groups, jnp.arange(size, dtype=jnp.int32), entries, scalars).astype(dtype)
 
 
-def _over_spans(function: OnEntries, dtype: Any, *args: Any) -> Array:
+def _over_spans(rule: Rule, dtype: Any, *args: Any) -> Array:
     """Second derivatives differentiate both rules, and get XLA's."""
-    routes = (functools.partial(route, function, dtype) for route in (_in_kernel, _in_xla))
+    routes = (functools.partial(route, rule, dtype) for route in (_in_kernel, _in_xla))
     return differentiated_as(*routes)(*args)
 
 
@@ -147,7 +121,7 @@ def _probabilities(groups: Any, position: Array, entries: Any, bounds: Any) -> A
 
 
 def _gradient(groups: Any, position: Array, entries: Any, bounds: Any) -> Array:
-    return core.pull_back(*entries, groups)
+    return core.pull_back(entries[0], entries[1], groups)
 
 
 @jax.custom_vjp
@@ -156,13 +130,17 @@ def _softmax(x: Array, bounds: Any, offsets: Array) -> Array:
 
 
 def _forward(x: Array, bounds: Any, offsets: Array) -> tuple[Array, Any]:
-    p = _over_spans(_probabilities, jnp.float32, (x,), bounds, offsets)
+    p = _over_spans(Rule(_probabilities, ("max", "sum")), jnp.float32, (x,), bounds, offsets)
     return p, (p, offsets, x[:0])
 
 
 def _backward(saved: Any, cotangent: Array) -> tuple[Array, None, None]:
     p, offsets, like = saved
-    return _over_spans(_gradient, like.dtype, (p, cotangent), (), offsets), None, None
+    return (
+        _over_spans(Rule(_gradient, ("sum",)), like.dtype, (p, cotangent), (), offsets),
+        None,
+        None,
+    )
 
 
 _softmax.defvjp(_forward, _backward)

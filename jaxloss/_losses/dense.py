@@ -11,13 +11,13 @@ from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Frame, Sums, keep
 from jaxloss._core.layout import AnyMesh, mesh_of, on_mesh, place, shown_layout
 from jaxloss._core.merge import merge
+from jaxloss._core.mesh import shard_start
 from jaxloss._core.metrics import Metrics
 from jaxloss._core.numerics import compute_type
 from jaxloss._core.objective import Objective
 from jaxloss._core.reduction import reduce_rows
 from jaxloss._core.shards import split_classes
-from jaxloss._core.statistics import aligned, summarise
-from jaxloss._core.mesh import shard_start
+from jaxloss._core.statistics import aligned, by_autodiff, summarise
 from jaxloss._kernels import rows as kernel
 from jaxloss._losses.request import Inputs, Plan
 from jaxloss._losses.stages import (
@@ -41,9 +41,11 @@ def dense_loss(inputs: Inputs, plan: Plan) -> Any:
         if not plan.classes:
             return public(*_without_classes(_canonical(inputs, plan), plan))
         canonical, given = begin(inputs, plan)
-        autodiff = plan.implementation == "autodiff"
-        preferred = functools.partial(kernel.route, plan.implementation)
-        block, frame, sums = summarise(given, autodiff, preferred, plan.shards)
+        if plan.implementation == "autodiff":
+            block, frame, sums = by_autodiff(given)
+        else:
+            preferred = functools.partial(kernel.route, plan.implementation)
+            block, frame, sums = summarise(given, preferred, plan.shards)
         if plan.vocab_axes:
             first = shard_start(given.values.shape[plan.axis], plan.vocab_axes)
             scale = scale_of(canonical.scalars, plan, given.dtype)

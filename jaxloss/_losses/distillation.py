@@ -16,7 +16,7 @@ from jaxloss._core.layout import AnyMesh
 from jaxloss._core.merge import merge
 from jaxloss._core.mesh import Axes, AxisName, bound_size
 from jaxloss._core.reduction import Rows, reduce_rows
-from jaxloss._core.statistics import summarise
+from jaxloss._core.statistics import by_autodiff
 from jaxloss._losses.head import Shard, open_tile, run_head
 from jaxloss._losses.head_request import Arrays, HeadPlan, prepare_head
 from jaxloss._losses.request import Plan
@@ -115,7 +115,7 @@ class _Divergence(Work):
 
         def log_softmax(logits: Array) -> Array:
             block = make_block(logits, targets._replace(label=None), columns, scalars, self.plan)
-            _, frame, sums = summarise(block, "autodiff")
+            _, frame, sums = by_autodiff(block)
             if axes:
                 frame, sums = merge(frame, sums, block.scale, columns.first, axes)
             assert sums.rest is not None

@@ -17,6 +17,7 @@ from jaxloss._core.layout import (
 )
 from jaxloss._core.mesh import AxisName, check_disjoint
 from jaxloss._core.numerics import compute_type
+from jaxloss._kernels.choice import MOSAIC_GPU, cannot_run
 from jaxloss._losses.request import Inputs, Plan, prepare
 from jaxloss._schedules.placement import Placement, choose_placement
 from jaxloss._schedules.tiling import Products
@@ -86,6 +87,9 @@ def prepare_head(
     inputs, plan = prepare(
         "logits", hidden, labels, axis=-1, head=(weight, width), **names, **options
     )
+
+    if plan.implementation == MOSAIC_GPU:
+        raise cannot_run("has no kernel for the fused head")
 
     arrays = Arrays(hiddens, weights, bias)
     placement = choose_placement(

@@ -16,7 +16,7 @@ from jaxloss._core.metrics import Metrics
 from jaxloss._core.numerics import differentiated_as, poison
 from jaxloss._core.objective import Objective, entropy
 from jaxloss._core.reduction import Rows, reduce_rows
-from jaxloss._core.statistics import attach, summarise, summarise_tile
+from jaxloss._core.statistics import attach, by_autodiff, summarise_tile
 from jaxloss._losses.head import Shard, open_tile
 from jaxloss._losses.request import Plan
 from jaxloss._losses.stages import finish, make_block, scale_of, weigh, weighted
@@ -33,7 +33,7 @@ class _Statistics(Work):
         logits, targets, columns, scalars = open_tile(tile)
         block = make_block(logits, targets, columns, scalars, self.plan)
         if self.plan.implementation == "autodiff":
-            _, frame, sums = summarise(block, "autodiff")
+            _, frame, sums = by_autodiff(block)
         else:
             frame, sums = summarise_tile(block, tile.notes)
         peak = frame.peak and Peak(frame.peak.value, frame.peak.column + columns.first)

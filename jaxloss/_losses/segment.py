@@ -273,7 +273,9 @@ def _apply(x: Array, groups: Segments, present: Array, log: bool) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames=("axes", "are_lengths", "implementation"))
-def _sequence_softmax(x: Array, table: Array, axes: Axes, are_lengths: bool, implementation: str | None) -> Array:
+def _sequence_softmax(
+    x: Array, table: Array, axes: Axes, are_lengths: bool, implementation: str | None
+) -> Array:
     size, mesh = x.shape[0] * bound_size(axes), mesh_of((x, table))
 
     def on_part(part: Part, x: Array, offsets: Array) -> Array:

@@ -5,6 +5,7 @@ It is also formed in slabs: a thread then takes four entries from each, where wi
 all it would wait on memory.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core import block as blocks
-from jaxloss._core.block import Block, Form, Frame, Sums, keep
+from jaxloss._core.block import Block, Frame, Sums, keep
 from jaxloss._core.gpu.slabs import VECTOR, aligned_width, cut, is_innermost, numbered
 from jaxloss._core.layout import Parts, fold, may_be_split, unfold
 
@@ -28,26 +29,25 @@ def supports(block: Block, parts: Parts) -> bool:
 
 
 def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
+    pull: Any = jax.tree.map(lambda x: keep(block.live, x), slopes(cotangent, block.scale))
     assert frame.pivot is not None
-    if block.form.kind == "logits":
-        per_row = slopes(block.form, block.scale, block.live, frame.shift, cotangent)
-        return _in_slabs(of_logits, parts, block, frame.pivot, *per_row)
-    assert cotangent.gap is not None
-    picked = blocks.pick(blocks.widened(block).values, frame.pivot, block.form.axis)
-    _, pull_back = jax.vjp(lambda x: blocks.score(x, block.form), keep(block.live, picked))
-    (at_pivot,) = pull_back(keep(block.live, cotangent.gap))
-    return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
+    if block.form.kind != "logits":
+        picked = blocks.pick(blocks.widened(block).values, frame.pivot, block.form.axis)
+        picked = keep(block.live, picked)
+        (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
+        return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
 
-
-def slopes(
-    form: Form, scale: Array | None, live: Array | None, shift: Array, cotangent: Sums
-) -> tuple[Array, Sums]:
-    """The last two arguments of `of_logits`, which give dead rows a gradient of 0."""
-    if scale is not None and cotangent.rest is not None:
-        cotangent = cotangent._replace(rest=cotangent.rest * scale)
     # A shift above any score spares dead rows an operand of their own.
-    top = float(jnp.finfo(shift.dtype).max) if form.softcap is None else 1
-    return keep(live, shift, top), jax.tree.map(lambda x: keep(live, x), cotangent)
+    top = float(jnp.finfo(block.dtype).max) if block.form.softcap is None else 1
+    shift = keep(block.live, frame.shift, top)
+    return _in_slabs(_of_any_logits, parts, block, frame.pivot, shift, pull)
+
+
+def slopes(cotangent: Sums, scale: Array | None) -> Sums:
+    """The cotangent with the factor that is common to a row, as `of_logits` takes it."""
+    if scale is None or cotangent.rest is None:
+        return cotangent
+    return cotangent._replace(rest=cotangent.rest * scale)
 
 
 def _of_pivot(block: Block, column: Array, pivot: Array, at_pivot: Array) -> Array:
@@ -56,12 +56,18 @@ def _of_pivot(block: Block, column: Array, pivot: Array, at_pivot: Array) -> Arr
 
 
 @jax.jit
-def of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any) -> Array:
-    form, wide = block.form, blocks.widened(block)
+def _of_any_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any) -> Array:
+    x = blocks.widened(block).values
     # What is scrubbed here has already made the cotangent NaN, unless its row is dead.
-    usable = wide.values < jnp.inf if form.softcap is None else ~jnp.isnan(wide.values)
-    x = keep(keep(block.real, usable, False), wide.values, -jnp.inf)
-    scores, pull_back = jax.vjp(lambda x: blocks.score(x, form), x)
+    usable = x < jnp.inf if block.form.softcap is None else ~jnp.isnan(x)
+    scrubbed = dataclasses.replace(block, values=keep(keep(block.real, usable, False), x, -jnp.inf))
+    return of_logits(scrubbed, column, pivot, shift, pull).astype(block.values.dtype)
+
+
+def of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any) -> Array:
+    """The gradient of live rows, in the compute type."""
+    form, wide = block.form, blocks.widened(block)
+    scores, pull_back = jax.vjp(lambda x: blocks.score(x, form), wide.values)
     power = blocks.exponent(scores - shift, block.scale, bounded=form.softcap is not None)
     weights = 1 if block.class_weights is None else block.class_weights
     slope = (
@@ -73,7 +79,7 @@ def of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any
     result = jnp.where(column == pivot, pull.gap, result)
     if pull.spread is not None:
         result += pull.spread * weights
-    return keep(block.real, pull_back(result)[0]).astype(block.values.dtype)
+    return keep(block.real, pull_back(result)[0])
 
 
 def _in_slabs(function: Callable[..., Array], parts: Parts, block: Block, *per_row: Any) -> Array:

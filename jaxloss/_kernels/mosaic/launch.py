@@ -1,5 +1,6 @@
 """The settings and the few operations that all kernels share. A block is one warpgroup."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,10 @@ from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-BLOCK, PART = "block", "part"
+BLOCK, PART = "jaxloss_block", "jaxloss_cluster"
+
+_plgpu: Any = plgpu  # For names that JAX 0.10 lacks.
+_interpreter = threading.Lock()  # It has one state for the whole process.
 
 
 def launch(
@@ -21,7 +25,6 @@ def launch(
     name: str,
     blocks: int,
     parts: int = 1,
-    approximate: bool = False,
 ) -> Any:
     """Runs `body` on references to three trees, in `blocks` clusters of `parts` blocks each.
 
@@ -46,7 +49,7 @@ def launch(
             grid=(blocks,),
             grid_names=(BLOCK,),
             compiler_params=plgpu.CompilerParams(
-                approx_math=approximate,
+                approx_math=True,
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
                 unsafe_no_auto_barriers=True,  # Or each store has two. The kernels call `sync`.
             ),
@@ -66,6 +69,17 @@ def is_interpreted() -> bool:
     return any("IO" in type(effect).__name__ for effect in _probe().effects)
 
 
+def interpret(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` on host arrays, with its kernels in the interpreter."""
+    program = jax.jit(function)
+
+    def run(*arrays: Any) -> Any:
+        with _interpreter, jax.set_mesh(None), _plgpu.force_gpu_interpret_mode():
+            return jax.device_get(program(*jax.device_get(arrays)))
+
+    return run
+
+
 def block_index() -> Array:
     return lax.axis_index(BLOCK)
 
@@ -82,9 +96,14 @@ def strided(shape: tuple[int, ...], vector: int = 1) -> Any:
 
 
 def load(ref: Any, layout: Any) -> Array:
-    return ref[...] if layout is None else plgpu.layout_cast(ref[...], layout)
+    index = [()] if jax.__version_info__ < (0, 11) else []
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
 
 
 def store(ref: Any, x: Any, layout: Any) -> None:
     x = jnp.broadcast_to(jnp.asarray(x, ref.dtype), ref.shape)
-    ref[...] = x if layout is None else plgpu.layout_cast(x, layout)
+    x = x if layout is None else plgpu.layout_cast(x, layout)
+    if jax.__version_info__ < (0, 12) or is_interpreted():
+        ref[...] = x
+    else:  # Since then an assignment refuses a layout that it cannot prove to be fast.
+        _plgpu.store(ref, x, optimized=False)

@@ -6,23 +6,27 @@ ends, and a second scan hands each span's last value back to all of it.
 
 import functools
 import itertools
-import math
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._core.layout import pad_to
+from jaxloss._kernels.choice import THREADS
 from jaxloss._kernels.mosaic.inline import inlined
-from jaxloss._kernels.mosaic.launch import block_index, launch, load, strided, sync
-from jaxloss._kernels.stretches import RUN, STRETCH, THREADS, Cuts, Ends, OnEntries
+from jaxloss._kernels.mosaic.launch import block_index, launch, load, store, strided, sync
+from jaxloss._kernels.stretches import RUN, STRETCH, Cuts, Ends, Rule
 
 _PER_THREAD = strided((THREADS,))
+_CHUNK = 4 * THREADS  # What `end_pieces` reads at a time.
 _Operation = Callable[[Array, Array], Array]
+_TOTALS: Any = {"sum": (jnp.add, jnp.sum, 0.0), "max": (jnp.maximum, jnp.max, -jnp.inf)}
 
 
 class _Scratch(NamedTuple):
@@ -30,90 +34,156 @@ class _Scratch(NamedTuple):
     ring: Any  # A value and a flag for each thread, twice in a row. Two of them take turns.
 
 
-def run(
-    function: OnEntries, wanted: Any, entries: Any, scalars: Any, cuts: Cuts, ends: list[Ends]
-) -> Array:
-    """`function` on `entries`, [..., size]. `cuts` and `ends` have the same leading axes."""
-    batch, size = math.prod(wanted.shape[:-1]), wanted.shape[-1]
-    whole, stretches = size - size % STRETCH, -(-size // STRETCH)
-    entries, cuts, ends = jax.tree.map(lambda x: x.reshape(batch, -1), (entries, cuts, ends))
-    scalars = jax.tree.map(lambda x: jnp.broadcast_to(x.T, wanted.shape[-2::-1]).T.ravel(), scalars)
+class _Operands(NamedTuple):
+    """With the mapped axes as one, in front."""
 
-    # No access may pass the end, so a short last stretch is a padded array of its own.
-    sources, targets = {}, {}
-    if whole:
-        sources["whole"] = entries
-        targets["whole"] = jax.ShapeDtypeStruct((batch, size), wanted.dtype)
+    sources: dict[str, Any]
+    scalars: Any
+    cuts: Cuts
+    ends: list[Ends]
+
+
+def _flatten(entries: Any, scalars: Any, cuts: Cuts, ends: list[Ends]) -> _Operands:
+    """No access may pass the end, so a short last stretch is a padded array of its own."""
+    *batch, size = entries[0].shape
+    whole = size - size % STRETCH
+    entries, cuts, ends = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (entries, cuts, ends))
+    scalars = jax.tree.map(lambda x: jnp.broadcast_to(x.T, batch[::-1]).T.ravel(), scalars)
+    sources = {"whole": entries} if whole else {}
     if whole < size:
         sources["short"] = jax.tree.map(lambda x: pad_to(x[:, whole:], 1, STRETCH), entries)
-        targets["short"] = jax.ShapeDtypeStruct((batch, STRETCH), wanted.dtype)
-    scratch = _Scratch(
-        plgpu.SMEM((THREADS, RUN), jnp.float32), plgpu.SMEM((2, 2, 2 * THREADS), jnp.float32)
-    )
-    found = launch(
-        functools.partial(_body, function, size),
-        (sources, scalars, cuts, ends),
-        targets,
-        scratch,
-        name="over_spans",
-        blocks=batch * stretches,
-    )
-    # XLA (as of JAX 0.11.2) would fuse the update below into the call that it depends on.
-    found = lax.optimization_barrier(found)
-    result = found.get("whole")
-    if whole < size:
-        short = found["short"][:, : size - whole]
-        result = short if result is None else result.at[:, whole:].set(short)
-    return result.reshape(wanted.shape)
+    return _Operands(sources, scalars, cuts, ends)
 
 
-def _body(function: OnEntries, size: int, operands: Any, targets: Any, scratch: _Scratch) -> None:
-    sources, scalars, cuts, ends = operands
-    stretches = jnp.int32(-(-size // STRETCH))
-    item, stretch = lax.div(block_index(), stretches), lax.rem(block_index(), stretches)
-    layout = strided((STRETCH,))
+class _Stretch:
+    """This block's share of the operands."""
 
-    def where_it_lies(access: Callable[[Any], Any], refs: Any) -> Any:
+    def __init__(self, rule: Rule, operands: _Operands) -> None:
+        self.rule, self.sources, cuts = rule, operands.sources, operands.cuts
+        self.count = cuts.first.shape[1]
+        self.item, self.index = (f(block_index(), np.int32(self.count)) for f in (lax.div, lax.rem))
+        self.first, self.last, self.ends = jax.tree.map(
+            lambda ref: ref[self.item, self.index], (cuts.first, cuts.last, operands.ends)
+        )
+        self.scalars = jax.tree.map(lambda ref: ref[self.item], operands.scalars)
+
+    def access(self, use: Callable[[Any], Any], refs: Any, start: Any, size: int) -> Any:
         def at(name: str) -> Any:
-            span = pl.ds(stretch * STRETCH if name == "whole" else 0, STRETCH)
-            return access(jax.tree.map(lambda ref: ref.at[item, span], refs[name]))
+            span = pl.ds(start + (self.index * STRETCH if name == "whole" else 0), size)
+            return jax.tree.map(lambda ref: use(ref.at[self.item, span]), refs[name])
 
         if len(refs) == 1:
             return at(*refs)
-        return lax.cond(stretch < stretches - 1, lambda: at("whole"), lambda: at("short"))
+        return lax.cond(self.index < self.count - 1, lambda: at("whole"), lambda: at("short"))
 
-    entries = where_it_lies(functools.partial(jax.tree.map, lambda x: load(x, layout)), sources)
-    starts = load(cuts.starts.at[item, pl.ds(stretch * THREADS, THREADS)], _PER_THREAD)
-    first, last, ends = jax.tree.map(lambda ref: ref[item, stretch], (cuts.first, cuts.last, ends))
-    place = plgpu.broadcasted_iota(jnp.int32, (STRETCH,), 0, layout=layout)
-    known = iter(ends)
+    def read(self, start: Any, size: int) -> tuple[Array, Any]:
+        """The places within the stretch, and the entries there."""
+        layout = strided((size,))
+        place = start + plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
+        return place, self.access(lambda ref: load(ref, layout), self.sources, start, size)
 
-    def total(operation: _Operation, x: Array) -> Array:
-        return next(known).around(_local_totals(operation, x, starts, scratch), place, first, last)
-
-    groups = _Groups(functools.partial(total, jnp.add), functools.partial(total, jnp.maximum))
-    scalars = jax.tree.map(lambda ref: ref[item], scalars)
-    result = inlined(lambda: function(groups, place + stretch * STRETCH, entries, scalars))()
-    where_it_lies(lambda ref: ref.__setitem__(..., result.astype(ref.dtype)), targets)
-
-
-class _Groups(NamedTuple):
-    """Stands in for `Segments`. Its totals come already spread over the entries."""
-
-    sum: Callable[[Array], Array]
-    max: Callable[[Array], Array]
-    spread: Callable[[Array], Array] = lambda x: x
+    def evaluate(self, place: Array, entries: Any, total: Callable[[int, Array], Array]) -> Array:
+        """The rule, with `total(n, x)` as its n-th total, already spread over the entries."""
+        numbers = itertools.count()
+        methods = dict.fromkeys(_TOTALS, lambda x: total(next(numbers), x))
+        groups = types.SimpleNamespace(spread=lambda x: x, **methods)
+        return self.rule.function(groups, place + self.index * STRETCH, entries, self.scalars)
 
 
-def _local_totals(operation: _Operation, x: Array, starts: Array, scratch: _Scratch) -> Array:
-    """Each entry's total over its span. It is right between the stretch's first and last start."""
+def end_pieces(rule: Rule, wanted: Ends, *given: Any) -> Ends:
+    """What each stretch adds to the spans at its ends, for the first total not yet given."""
+    operands = _flatten(*given)
+    number = len(operands.ends)
+    operation, reduce, unit = _TOTALS[rule.totals[number]]
+
+    def body(operands: _Operands, results: Ends, _: None) -> None:
+        stretch = _Stretch(rule, operands)
+
+        def terms(side: int, place: Array, entries: Any) -> Array:
+            asked: list[Array] = []
+
+            def total(n: int, x: Array) -> Array:
+                asked.append(x)
+                return stretch.ends[n][side] if n < number else x
+
+            stretch.evaluate(place, entries, total)
+            return asked[number]
+
+        def piece(side: int, start: Any, stop: Any) -> Array:
+            def add_chunk(index: Array, so_far: Array) -> Array:
+                fresh = start + index * _CHUNK
+                place, entries = stretch.read(jnp.minimum(fresh, STRETCH - _CHUNK), _CHUNK)
+                x = inlined(functools.partial(terms, side))(place, entries)
+                return operation(so_far, jnp.where((place >= fresh) & (place < stop), x, unit))
+
+            nothing = plgpu.layout_cast(jnp.full(_CHUNK, unit, jnp.float32), strided((_CHUNK,)))
+            return reduce(lax.fori_loop(0, pl.cdiv(stop - start, _CHUNK), add_chunk, nothing))
+
+        pieces = (piece(0, 0, stretch.first), piece(1, stretch.last, STRETCH))
+        for ref, x in zip(results, pieces, strict=True):
+            ref[stretch.item, stretch.index] = x
+
+    table = jax.ShapeDtypeStruct(operands.cuts.first.shape, jnp.float32)
+    found = launch(body, operands, Ends(table, table), None, name="span_ends", blocks=table.size)
+    return jax.tree.map(lambda like, x: x.reshape(like.shape), wanted, found)
+
+
+def apply(rule: Rule, wanted: Any, *given: Any) -> Array:
+    """The rule at every entry, given all totals of the spans at the stretches' ends."""
+    operands = _flatten(*given)
+
+    def body(operands: _Operands, targets: Any, scratch: _Scratch) -> None:
+        stretch = _Stretch(rule, operands)
+        runs = operands.cuts.starts.at[stretch.item, pl.ds(stretch.index * THREADS, THREADS)]
+        starts = load(runs, _PER_THREAD)
+
+        def run(is_cut: bool) -> None:
+            place, entries = stretch.read(0, STRETCH)
+
+            def total(n: int, x: Array) -> Array:
+                head, tail = stretch.ends[n]
+                if not is_cut:
+                    return head
+                local = _local_totals(_TOTALS[rule.totals[n]][0], x, starts, tail, scratch)
+                return jnp.where(place < stretch.first, head, local)
+
+            result = inlined(lambda: stretch.evaluate(place, entries, total))()
+            stretch.access(lambda ref: store(ref, result, None), targets, 0, STRETCH)
+
+        lax.cond(stretch.first < STRETCH, lambda: run(True), lambda: run(False))
+
+    targets = {
+        name: jax.ShapeDtypeStruct(x[0].shape, wanted.dtype) for name, x in operands.sources.items()
+    }
+    scratch = _Scratch(
+        plgpu.SMEM((THREADS, RUN), jnp.float32), plgpu.SMEM((2, 2, 2 * THREADS), jnp.float32)
+    )
+    found = launch(body, operands, targets, scratch, name="spans", blocks=operands.cuts.first.size)
+    # XLA (as of JAX 0.11.2) would fuse the update below into the call that it depends on.
+    found = lax.optimization_barrier(found)
+    result, left = found.get("whole"), wanted.shape[-1] % STRETCH
+    if left:
+        short = found["short"][:, :left]
+        result = short if result is None else result.at[:, -left:].set(short)
+    return result.reshape(wanted.shape)
+
+
+def _local_totals(
+    operation: _Operation, x: Array, starts: Array, tail: Array, scratch: _Scratch
+) -> Array:
+    """Each entry's total over its span. It is arbitrary before the stretch's first start."""
     sync()
     scratch.runs[...] = x.reshape(THREADS, RUN)
     sync()
     values = [load(scratch.runs.at[:, i], _PER_THREAD) for i in range(RUN)]
     flags = [starts & (1 << i) != 0 for i in range(RUN)] + [starts < 0]
+    is_last_thread = (
+        plgpu.broadcasted_iota(jnp.int32, (THREADS,), 0, layout=_PER_THREAD) == THREADS - 1
+    )
     rings = itertools.cycle([scratch.ring.at[0], scratch.ring.at[1]])
     values = _scan(operation, values, flags[:-1], 1, rings)
+    values[-1] = jnp.where(is_last_thread, tail, values[-1])
+    flags[-1] |= is_last_thread
     values = _scan(lambda later, _: later, values[::-1], flags[:0:-1], -1, rings)[::-1]
     for i, value in enumerate(values):
         scratch.runs[:, i] = value

@@ -17,11 +17,15 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxloss._core.block import Form
+from jaxloss._kernels.choice import THREADS
 from jaxloss._kernels.mosaic.launch import PART, block_index, load, store, strided, sync
 
-THREADS = 128
 _VECTOR_BYTES = 16
 _LINE = 64  # Entries. Blocks start on a whole cache line if they can.
+_MOST_SHARED = 200 * 1024
+_USUAL_SHARED = 64 * 1024  # Lets three blocks take turns at loading, summing and storing.
+_MOST_PARTS = 8  # The largest cluster that every Hopper GPU can run.
 TUNE: dict[str, Any] = {}
 
 
@@ -51,6 +55,7 @@ class Tiling:
     vector: int
     step: int  # Tiles loaded before the first of them is used.
     parts: int = 1  # Blocks that share a row.
+    copies: bool = False  # Whether the copy engine fetches all whole tiles at once.
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -69,7 +74,7 @@ class Tiling:
     @property
     def steps(self) -> int:
         """The turns of the loop over whole tiles, which leaves up to a step of them over."""
-        return max(self.whole_tiles - 1, 0) // self.step
+        return max(self.whole_tiles - (not self.copies), 0) // self.step
 
     @property
     def layout(self) -> Any:
@@ -82,6 +87,24 @@ class Tiling:
     @property
     def blocks(self) -> int:
         return -(-self.shape[0] // self.tile[0])
+
+    @property
+    def stash_shape(self) -> tuple[int, ...]:
+        """Where whole tiles wait for the second pass. Unless they are copied, the last do not."""
+        count = self.whole_tiles if self.copies else self.steps * self.step
+        return (count * self.tile[0], *self.tile[1:])
+
+    @property
+    def fits(self) -> bool:
+        """Whether there is a stash, and it fits into the shared memory of a multiprocessor."""
+        return 0 < math.prod(self.stash_shape) * self.dtype.itemsize <= _MOST_SHARED
+
+    def slot(self, stash: Any, index: Any) -> Any:
+        return stash.at[pl.ds(index * self.tile[0], self.tile[0])]
+
+    def whole(self, ref: Any, place: Place) -> Any:
+        """What the copy engine fetches."""
+        return ref.at[place.rows]
 
     def scratch(self) -> Any:
         return None
@@ -113,11 +136,9 @@ class Tiling:
         return ref.at[place.rows, pl.ds(start, self.width)]
 
     def read(self, view: Any, scratch: Any, at_edge: bool) -> Array:
-        return plgpu.load(view, layout=self.layout, optimized=False)
+        return load(view, self.layout)
 
     def write(self, view: Any, x: Array, scratch: Any, at_edge: bool) -> None:
-        if at_edge:
-            sync()  # The overlap is written in a fixed order.
         store(view, x, self.layout)
 
 
@@ -133,7 +154,7 @@ class BlocksPerRow(Tiling):
     @property
     def skewed(self) -> bool:
         """Whether rows start between vectors. Edges then pass through shared memory."""
-        return self.shape[1] % self.vector != 0
+        return self.shape[1] * self.dtype.itemsize % _VECTOR_BYTES != 0
 
     @property
     def _share(self) -> int:
@@ -173,12 +194,18 @@ class BlocksPerRow(Tiling):
         return (math.prod(self.shape),) if self.skewed else self.shape
 
     def view(self, ref: Any, place: Place, start: Any, scratch: Any, at_edge: bool) -> Any:
+        return self._run(ref, place.rows, start, self.width, aligned=not at_edge)
+
+    def whole(self, ref: Any, place: Place) -> Any:
+        return self._run(ref, place.rows, place.base, self.whole_tiles * self.width, aligned=True)
+
+    def _run(self, ref: Any, row: Array, start: Any, size: int, aligned: bool) -> Any:
         if not self.skewed:
-            return super().view(ref, place, start, scratch, at_edge)
+            return ref.at[row, pl.ds(start, size)]
         with jax.enable_x64(True):
-            offset = jnp.int64(place.rows) * self.shape[1] + jnp.int64(start)
+            offset = jnp.int64(row) * self.shape[1] + jnp.int64(start)
             # The mask changes nothing, but the compiler loads vectors only on such a proof.
-            return ref.at[pl.ds(offset if at_edge else offset & -_LINE, self.width)]
+            return ref.at[pl.ds(offset & -_LINE if aligned else offset, size)]
 
     def read(self, view: Any, scratch: Any, at_edge: bool) -> Array:
         if at_edge and self.skewed:
@@ -191,7 +218,7 @@ class BlocksPerRow(Tiling):
     def write(self, view: Any, x: Array, scratch: Any, at_edge: bool) -> None:
         if not (at_edge and self.skewed):
             return super().write(view, x, scratch, at_edge)
-        super().write(scratch, x, None, at_edge)
+        store(scratch, x, self.layout)
         sync()
         view[...] = load(scratch, strided(self.tile))
 
@@ -215,6 +242,15 @@ class LanesPerRow(Tiling):
     @property
     def row_layout(self) -> Any:
         return self.layout.reduce(1)
+
+    @property
+    def stash_shape(self) -> tuple[int, ...]:
+        return (self.tile[0], self.shape[1]) if self.copies else super().stash_shape
+
+    def slot(self, stash: Any, index: Any) -> Any:
+        if self.copies:
+            return stash.at[:, pl.ds(index * self.width, self.width)]
+        return super().slot(stash, index)
 
     def spread(self, x: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, self.tile, (0,)), self.layout)
@@ -249,7 +285,7 @@ class ThreadPerRow(Tiling):
 
 
 class ThreadPerShortRow(ThreadPerRow):
-    """The same for [rows, classes], where a block's rows pass through shared memory in one piece."""
+    """The same for [rows, classes]. A block's rows pass through shared memory in one piece."""
 
     blocks = Tiling.blocks
     place = Tiling.place
@@ -278,29 +314,47 @@ class ThreadPerShortRow(ThreadPerRow):
         return scratch.at[:, start]
 
 
-def _power_of_two(n: int) -> int:
-    """The least one that is at least `n`."""
+def _power_above(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def choose(outer: int, classes: int, inner: int, dtype: np.dtype) -> Tiling:
-    """The tiling for logits whose `inner` size is 1, or at least `THREADS`."""
+def _power_below(n: int) -> int:
+    return 1 << max(n.bit_length() - 1, 0)
+
+
+def choose(shape: tuple[int, int, int], dtype: np.dtype, form: Form) -> Tiling:
+    """The last size must be 1, or at least `THREADS`. The numbers here were tuned on an H100."""
+    outer, classes, inner = shape
     most = _VECTOR_BYTES // dtype.itemsize
-    if inner > 1:
-        vector = math.gcd(inner, TUNE.get("vec", 2), _power_of_two(inner // THREADS + 1) // 2)
-        return ThreadPerRow((outer, classes, inner), dtype, (THREADS * vector,), vector, TUNE.get("step", 20))
-
     vector = math.gcd(classes, most)
-    if classes > TUNE.get("wide", 2048):
-        parts = min(_power_of_two(-(-classes * dtype.itemsize // (TUNE.get("kb", 64) * 1024))), TUNE.get("parts", 16))
-        return BlocksPerRow((outer, classes), dtype, (THREADS * most,), TUNE.get("vec", most), TUNE.get("step", 8), parts)
-    if classes <= 32 and vector < most:
-        rows = TUNE.get("rows", 256)
-        return ThreadPerShortRow((max(outer, rows), classes), dtype, (rows,), 1, 32)
+    if inner > 1:
+        vector = math.gcd(inner, 2, _power_below(inner // THREADS))
+        return ThreadPerRow(shape, dtype, (THREADS * vector,), vector, step=20)
+    if classes <= TUNE.get("short", 64) and vector < most:
+        return ThreadPerShortRow((max(outer, THREADS), classes), dtype, (THREADS,), 1, step=32)
 
-    lanes = max(_power_of_two(-(-classes // TUNE.get("each", 64))), 4 * most // vector)
-    lanes = min(lanes, 32, _power_of_two(classes // vector + 1) // 2)
-    width = min(lanes * most, _power_of_two(classes // 4 + 1) // 2)
-    rows = THREADS // lanes
-    tile = (rows, max(width, lanes * vector))
-    return LanesPerRow((max(outer, rows), classes), dtype, tile, vector, 8)
+    tiling: Tiling
+    if classes > TUNE.get("wide", 4096):
+        parts = min(_power_above(-(-classes * dtype.itemsize // _USUAL_SHARED)), _MOST_PARTS)
+        # Each entry of a vector has sums of its own, and with options they crowd the registers.
+        vector = TUNE.get("vec", 4 if form.softcap or form.spread or form.peaks else most)
+        tiling = BlocksPerRow(
+            (outer, classes), dtype, (THREADS * vector,), vector, TUNE.get("step", 4), parts
+        )
+    else:
+        # Enough lanes for a share of 128 entries each, and to touch 64 neighbouring bytes.
+        lanes = max(
+            _power_above(-(-classes // TUNE.get("each", 128))), TUNE.get("seg", 4) * most // vector
+        )
+        lanes = min(lanes, 32, _power_below(classes // vector))
+        width = max(min(lanes * most, _power_below(classes // 4)), lanes * vector)
+        rows = THREADS // lanes
+        tiling = LanesPerRow(
+            (max(outer, rows), classes), dtype, (rows, width), vector, step=TUNE.get("step", 2)
+        )
+        if vector < most or rows * classes * dtype.itemsize % THREADS or not TUNE.get("copy", 1):
+            return dataclasses.replace(
+                tiling, step=TUNE.get("step", 4)
+            )  # The copy engine would refuse these rows.
+    copying = dataclasses.replace(tiling, copies=True)
+    return copying if copying.fits else tiling

@@ -1,0 +1,155 @@
+"""Which kernel a call gets, read from the program that it lowers to for CUDA. No GPU is needed."""
+
+import functools
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxloss
+from jaxloss._kernels import choice
+from tests import oracle
+from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, place, problem
+from tests.kernels.test_dense import BF16, F32, LARGE_SHAPES, SHAPES
+
+KERNEL = {"implementation": "mosaic_gpu"}
+OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0, "temperature": 2.0, "z_loss": 0.1}
+LARGE = (4096, 32768)
+
+
+@pytest.fixture
+def gpu(monkeypatch, request):
+    """Pretends that this host has one GPU, by default an H100."""
+    monkeypatch.setattr(choice, "gpu_generations", lambda: {getattr(request, "param", "9.0")})
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def lowered(function, *args):
+    unstable = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    export = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=unstable)
+    return export(*args).mlir_module()
+
+
+def kernels_in(function, shape=LARGE, dtype=BF16, sharding=None):
+    """For each kernel call, whether it writes a gradient: a result of the logits' type."""
+    x = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+    text = lowered(function, x, jax.ShapeDtypeStruct(shape[:1] + shape[2:], jnp.int32))
+    results = re.findall(r"custom_call @mosaic_gpu.*-> (.*)", text)
+    return ["bf16" in types for types in results]
+
+
+@pytest.mark.parametrize("name", SHAPES | LARGE_SHAPES)
+def test_every_tiling_lowers(name):
+    def loss(x, labels):
+        return jaxloss.cross_entropy(x, labels, axis=1, return_metrics=True, **OPTIONS, **KERNEL)
+
+    assert (
+        len(kernels_in(jax.value_and_grad(loss, has_aux=True), *(SHAPES | LARGE_SHAPES)[name])) == 1
+    )
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(("size", "calls"), [(2**25, 5), (1000, 0)])
+def test_sequence_softmax_lowers(size, calls):
+    both = jax.value_and_grad(lambda x, offsets: jaxloss.sequence_softmax(x, offsets)[0])
+    text = lowered(both, jax.ShapeDtypeStruct((size,), F32), np.int32([0, 5, 9]))
+    assert text.count("custom_call @mosaic_gpu") == calls
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_gradient_is_written_early_only_if_it_will_be_used():
+    loss = jaxloss.cross_entropy
+    assert kernels_in(jax.value_and_grad(loss)) == [True]
+    assert kernels_in(jax.value_and_grad(lambda x, y: loss(x, y) + x[0, 0])) == [True]
+    assert kernels_in(jax.value_and_grad(lambda x, y: loss(x, y) * 1024)) == [False]
+    assert kernels_in(jax.value_and_grad(lambda x, y: loss(x, y, reduction="none").sum())) == [
+        False
+    ]
+    assert kernels_in(loss) == [False]
+
+
+@pytest.mark.usefixtures("gpu")
+def test_by_default_xla_keeps_what_the_kernel_lacks_or_loses():
+    loss = jaxloss.cross_entropy
+    assert not kernels_in(loss, (8, 1000))
+    assert not kernels_in(functools.partial(loss, axis=1), (4096, 1000, 7, 7))
+    assert not kernels_in(lambda x, y: loss(x, x))
+    assert not kernels_in(lambda x, y: loss(x, y, class_weights=x[0], label_smoothing=0.1))
+    assert not kernels_in(jaxloss.nll_loss)
+    assert not kernels_in(functools.partial(loss, implementation="xla"))
+    assert not kernels_in(loss, jax.export.symbolic_shape("rows, 32768"))
+    with jax.enable_x64():
+        assert not kernels_in(loss, dtype=jnp.float64)
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("spec", [P("data"), P("data", "model")], ids=str)
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_a_kernel_only_ever_sees_a_shard(kind, spec):
+    mesh = AbstractMesh((2, 2), ("data", "model"), (kind, kind))
+    x = jax.ShapeDtypeStruct((8192, 32768), BF16, sharding=NamedSharding(mesh, spec))
+    labels = jax.ShapeDtypeStruct((8192,), jnp.int32, sharding=NamedSharding(mesh, P("data")))
+    text = lowered(jax.value_and_grad(jaxloss.cross_entropy), x, labels)
+    operands = re.findall(r"custom_call @mosaic_gpu.* : \(tensor<(\w+)>", text)
+    assert operands == ([f"4096x{32768 // len(spec)}xbf16"] if kind == EXPLICIT else [])
+
+
+@pytest.mark.parametrize("gpu", ["8.0"], indirect=True)
+def test_other_gpus(gpu):
+    assert not kernels_in(jaxloss.cross_entropy)
+    with pytest.raises(ValueError, match=r"needs a Hopper GPU .* got 8\.0"):
+        jaxloss.cross_entropy([[1.0, 2.0]], [0], **KERNEL)
+
+
+@pytest.mark.usefixtures("gpu")
+def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
+    x, labels = jax.device_put(problem((256, 8)), jax.devices("cpu")[0])
+    value, gradient = jax.jit(jax.value_and_grad(jaxloss.cross_entropy))(x, labels)
+    want = oracle.dense(np.asarray(x), np.asarray(labels))
+    close(value, want.loss)
+    close(gradient, want.gradient)
+    close(jaxloss.sequence_softmax(x[:, 0], [0, 256]), jax.nn.softmax(x[:, 0]))
+
+
+def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
+    x, labels = jax.device_put(problem((4, 6)), jax.devices("cpu")[0])
+    loss = functools.partial(jaxloss.cross_entropy, **KERNEL)
+    softmax = functools.partial(jaxloss.sequence_softmax, lengths=[4], **KERNEL)
+    both = {"class_weights": np.ones(6), "label_smoothing": 0.1}
+    calls = [
+        ("runs on a CUDA GPU.* for cpu", lambda: loss(x, labels)),
+        ("runs on a CUDA GPU.* for cpu", lambda: jax.jit(jax.grad(loss))(x, labels)),
+        ("runs on a CUDA GPU.* for cpu", lambda: softmax(x)),
+        ("not soft labels", lambda: loss(x, x)),
+        ("but not both", lambda: loss(x, labels, **both)),
+        ("would gather", lambda: loss(place(cpu_mesh(), x, "data"), np.asarray(labels))),
+        ("no mesh axis splits", lambda: softmax(place(cpu_mesh(kind=EXPLICIT), x, "data"))),
+        ("fused head", lambda: jaxloss.linear_cross_entropy(x, np.ones((9, 6)), labels, **KERNEL)),
+    ]
+    for message, call in calls:
+        with pytest.raises(ValueError, match=f'implementation="mosaic_gpu" .*{message}'):
+            call()
+    with jax.enable_x64(), pytest.raises(ValueError, match="got float64"):
+        loss(np.ones((2, 3)), [0, 1])
+
+
+def test_a_cpu_loads_no_kernel():
+    program = """
+import sys, jax, jaxloss
+jax.config.update("jax_platforms", "cpu")
+x = jax.ShapeDtypeStruct((2**15, 2**15), "float32")
+jax.jit(jax.grad(lambda x: jaxloss.cross_entropy(x, x[:, 0].astype(int)))).lower(x)
+jax.jit(lambda x: jaxloss.sequence_softmax(x.ravel(), [0, 9])).lower(x)
+print([name for name in sys.modules if "pallas" in name or "_kernels.deferred" in name])
+"""
+    result = subprocess.run([sys.executable, "-W", "error", "-c", program], capture_output=True)
+    assert result.stdout.strip() == b"[]", result

@@ -53,7 +53,9 @@ def _release_memory() -> None:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--size", choices=SIZES, help="the shapes; by default, the back end's")
-    parser.add_argument("--only", default="", help="cases whose suite or name contains this")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="cases whose suite or name contains one of these"
+    )
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default 7)")
     parser.add_argument("--json", type=Path, default=Path("bench-results.json"), help="output")
     parser.add_argument("--show", type=Path, metavar="JSON", help="print a stored run and stop")
@@ -65,7 +67,11 @@ def main(argv: list[str] | None = None) -> int:
     # JAX must leave GPU memory for torch. The back end has not started yet.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     size = args.size or ("cpu" if jax.default_backend() == "cpu" else "gpu")
-    chosen = [case for case in cases(size) if args.only in f"{case.suite} {case.name}"]
+    chosen = [
+        case
+        for case in cases(size)
+        if any(word in f"{case.suite} {case.name}" for word in args.only)
+    ]
     if not chosen or args.rounds < 1:
         parser.error("--rounds must be positive" if chosen else f"no case matches {args.only!r}")
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from bench import dense, head, ragged
-from bench.harness import FLOOR, Contest
+from bench.harness import FLOOR, PORTABLE, Contest
 
 SIZES = ("gpu", "cpu", "tiny")
 
@@ -17,6 +17,7 @@ _WIDE: dict[str, list[tuple[dense.Shape, str]]] = {
         ((8192, 128256), "bfloat16"),
         ((4096, 262144), "bfloat16"),
         ((8192, 128256), "float32"),
+        ((2048, 262144), "float32"),
         ((262144, 1000), "bfloat16"),
     ],
     "cpu": [((1023, 38512), "float32"), ((32768, 1000), "float32")],
@@ -78,7 +79,9 @@ def cases(size: str) -> Iterator[Case]:
 
     for shape, dtype in _WIDE[size]:
         targets = on_gpu(
-            Target((FLOOR,), 1.7),
+            Target((FLOOR,), 1.15 if shape[1] <= 50257 else 1.25),
+            Target((FLOOR,), 1.7, subject=PORTABLE),
+            Target((PORTABLE,), 1, subject=dense.SCALED),
             Target(("optax", "torch.compile", "Liger"), 1),
             Target(("jaxloss",), 1.25, subject=dense.ALL_OPTIONS),
         )
@@ -89,10 +92,17 @@ def cases(size: str) -> Iterator[Case]:
         )
         yield Case("wide", _label(shape, dtype), build, targets, memory)
 
+    for shape, dtype in _WIDE[size]:
+        targets = on_gpu(Target((FLOOR,), 1.15), Target((PORTABLE, "optax"), 1))
+        yield Case("alone", _label(shape, dtype), partial(dense.loss_alone, shape, dtype), targets)
+
     dtype = "bfloat16" if size == "gpu" else "float32"
     no_slower = on_gpu(Target(("optax", "jax.numpy"), 1))
     for shape in _FEW[size]:
-        yield Case("few", _label(shape, dtype), partial(dense.contest, shape, dtype), no_slower)
+        targets = no_slower + on_gpu(Target((FLOOR,), 2), Target((PORTABLE,), 1))
+        yield Case(
+            "few", _label(shape, dtype), partial(dense.contest, shape, dtype, few=True), targets
+        )
 
     for name, form, soft in (
         ("soft labels", "logits", True),
@@ -129,7 +139,9 @@ def cases(size: str) -> Iterator[Case]:
     entries = _ENTRIES[size]
     for mean in (8,) if size == "tiny" else (8, 512, 32768):
         build = partial(ragged.sequences, entries, mean)
-        targets = on_gpu(Target(("PyG index", "PyG ptr"), 0.6))
+        targets = on_gpu(
+            Target(("PyG index", "PyG ptr"), 0.6), Target((FLOOR,), 2.5), Target((PORTABLE,), 1)
+        )
         yield Case("ragged", f"{entries} entries, mean length {mean}", build, targets)
 
     edges = entries // 8

@@ -1,4 +1,4 @@
-"""Contests on a dense class axis, which is always axis 1. Each takes the mean loss's gradient."""
+"""Contests on a dense class axis, which is always axis 1."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,7 @@ from jax import Array
 import jaxloss
 from bench.harness import (
     FLOOR,
+    PORTABLE,
     Contest,
     Runner,
     installed,
@@ -23,6 +24,7 @@ from bench.harness import (
 
 ALL_OPTIONS = "jaxloss, all options"
 NO_SOFTCAP = "jaxloss, all but soft-cap"
+SCALED = "jaxloss, scaled"
 _SMOOTHING, _Z_LOSS, _SOFTCAP = 0.1, 1e-4, 30.0
 
 Shape = tuple[int, ...]
@@ -70,6 +72,10 @@ def _ours_with_options(softcap: float | None, x: Array, labels: Array) -> Any:
     return value, gradient, metrics
 
 
+def _ours_scaled(x: Array, labels: Array, scale: Array) -> Any:
+    return jax.value_and_grad(lambda x: scale * jaxloss.cross_entropy(x, labels))(x)
+
+
 def _optax(x: Array, labels: Array) -> Array:
     import optax
 
@@ -113,9 +119,18 @@ def _paddle(x: Array, labels: Array) -> Runner:
 
 
 def contest(
-    shape: Shape, dtype: str, *, form: str = "logits", soft: bool = False, full: bool = False
+    shape: Shape,
+    dtype: str,
+    *,
+    form: str = "logits",
+    soft: bool = False,
+    full: bool = False,
+    few: bool = False,
 ) -> Contest:
-    """`full` adds the peers outside JAX, and jaxloss with its options on."""
+    """The mean loss and its gradient.
+
+    `full` adds the peers outside JAX, and more of jaxloss. With `few` the floor reads the labels.
+    """
     x, labels = _inputs(shape, dtype, form, soft)
 
     def in_jax(loss: Callable[..., Array]) -> Callable[[], Runner]:
@@ -127,6 +142,11 @@ def contest(
         "probs": jaxloss.cross_entropy_from_probs,
     }
     builders = {"jaxloss": in_jax(partial(functions[form], axis=1))}
+    on_gpu = jax.default_backend() == "gpu"
+    if on_gpu and form == "logits" and not soft:
+        builders[PORTABLE] = in_jax(partial(jaxloss.cross_entropy, axis=1, implementation="xla"))
+    if on_gpu and full:
+        builders[SCALED] = partial(jax_runner, _ours_scaled, x, labels, jnp.ones(()))
     if form == "logits" and installed("optax"):
         builders["optax"] = in_jax(_optax)
     if not full:
@@ -139,8 +159,11 @@ def contest(
     if full and jax.default_backend() == "cpu" and installed("paddle"):
         builders["Paddle"] = partial(_paddle, x, labels)
 
+    def floor(x: Array, labels: Array) -> Any:
+        return x + 1, labels.max() if few else None
+
     expected = jax.jit(jax.value_and_grad(partial(_plain, form)))(x, labels)
-    entrants: Any = {FLOOR: (partial(jax_runner, lambda x: x + 1, x), None)}
+    entrants: Any = {FLOOR: (partial(jax_runner, floor, x, labels), None)}
     entrants |= {name: (build, expected) for name, build in builders.items()}
     if full:
         ignoring = labels.at[::10].set(-100)
@@ -149,3 +172,22 @@ def contest(
             build = partial(jax_runner, partial(_ours_with_options, softcap), x, ignoring)
             entrants[name] = build, reference(x, ignoring)
     return Contest(x.nbytes, 1e-4 if dtype == "float32" else 1e-2, entrants)
+
+
+def loss_alone(shape: Shape, dtype: str) -> Contest:
+    """The mean loss with no gradient. The floor is one read."""
+    x, labels = _inputs(shape, dtype, "logits", soft=False)
+    losses: dict[str, Callable[..., Array]] = {
+        "jaxloss": jaxloss.cross_entropy,
+        PORTABLE: partial(jaxloss.cross_entropy, implementation="xla"),
+    }
+    if installed("optax"):
+        losses["optax"] = _optax
+
+    def runner(loss: Callable[..., Array]) -> Runner:
+        return jax_runner(lambda *args: (loss(*args),), x, labels)
+
+    expected = jax.jit(partial(_plain, "logits"))(x, labels)
+    entrants: Any = {FLOOR: (partial(runner, lambda x, _: x.max(1)), None)}
+    entrants |= {name: (partial(runner, loss), expected) for name, loss in losses.items()}
+    return Contest(x.nbytes, 1e-4, entrants)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 FLOOR = "floor"
+PORTABLE = "jaxloss, xla"
 _ROUND_SECONDS = 0.05
 
 

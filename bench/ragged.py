@@ -12,6 +12,7 @@ from jax import Array
 import jaxloss
 from bench.harness import (
     FLOOR,
+    PORTABLE,
     Contest,
     Runner,
     installed,
@@ -23,6 +24,8 @@ from bench.harness import (
 
 # Past this length, the plain recipe can take a GPU seconds for each call.
 _LONGEST_PLAIN = 8
+# XLA may run the floor as two kernels that each read both inputs. This reads each once.
+_COPIES = "two copies"
 
 
 def _reference(x: Array, cotangent: Array, ids: np.ndarray, count: int) -> tuple[Array, Array]:
@@ -70,6 +73,9 @@ def _contest(
     if offsets is not None:
         tables["ptr"] = jnp.asarray(offsets)
         builders["jaxloss"] = partial(in_jax, jaxloss.sequence_softmax, table=tables["ptr"])
+        if jax.default_backend() == "gpu":
+            portable = partial(jaxloss.sequence_softmax, implementation="xla")
+            builders[PORTABLE] = partial(in_jax, portable, table=tables["ptr"])
         builders["jaxloss, sorted ids"] = partial(in_jax, partial(by_id, indices_are_sorted=True))
     if plain:
         builders["jax.ops"] = partial(in_jax, partial(_plain, count=count))
@@ -79,6 +85,7 @@ def _contest(
 
     expected = _reference(x, cotangent, ids, count)
     entrants: Any = {FLOOR: (partial(jax_runner, lambda a, b: (a + b, a * b), x, cotangent), None)}
+    entrants[_COPIES] = partial(jax_runner, lambda a, b: (a + 1, b + 1), x, cotangent), None
     entrants |= {name: (build, expected) for name, build in builders.items()}
     return Contest(x.nbytes, 1e-4, entrants)
 

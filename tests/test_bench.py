@@ -24,7 +24,14 @@ def test_a_whole_run(tmp_path, monkeypatch, capsys):
     path = tmp_path / "run.json"
     assert cli.main(["--size", "tiny", "--rounds", "2", "--json", str(path)]) == 0
     run = json.loads(path.read_text())
-    assert {case["suite"] for case in run["cases"]} == {"wide", "few", "other", "head", "ragged"}
+    assert {case["suite"] for case in run["cases"]} == {
+        "wide",
+        "alone",
+        "few",
+        "other",
+        "head",
+        "ragged",
+    }
     for case in run["cases"]:
         assert {"floor", "jaxloss"} < case["results"].keys()
         for result in case["results"].values():

@@ -13,7 +13,7 @@ from jaxloss._core.layout import axes_of, count_shards, hidden_shards, mesh_of
 MOSAIC_GPU = "mosaic_gpu"
 THREADS = 128  # In each block of a kernel.
 
-_FEWEST_ENTRIES = 2**22  # Below this a call is bound by its launch, and not worth compiling.
+_FEWEST_ENTRIES = 2**24  # Below this a kernel saves microseconds, and takes seconds to compile.
 
 Result = TypeVar("Result")
 
@@ -29,7 +29,9 @@ def gpu_generations() -> set[str]:
     return {device.compute_capability for device in jax.local_devices()}
 
 
-def use_kernel(implementation: str | None, x: Any, lack: str | None, faster: bool = True) -> bool:
+def use_kernel(
+    implementation: str | None, x: Any, lack: str | None, faster: Callable[[], bool]
+) -> bool:
     """Whether to give `x` to a kernel. `lack` says why the caller's cannot take it, if so."""
     if implementation == MOSAIC_GPU:
         if reason := lack or _obstacle(x):
@@ -37,7 +39,7 @@ def use_kernel(implementation: str | None, x: Any, lack: str | None, faster: boo
         return bool(x.size)
     if implementation is not None or not gpu_generations() or lack or _obstacle(x):
         return False
-    return faster and x.size >= _FEWEST_ENTRIES and hidden_shards(mesh_of(x)) == 1
+    return x.size >= _FEWEST_ENTRIES and faster() and hidden_shards(mesh_of(x)) == 1
 
 
 def _obstacle(x: Any) -> str | None:

@@ -16,6 +16,9 @@ from jaxloss._core.segments import leading
 from jaxloss._core.shards import Route
 from jaxloss._kernels.choice import THREADS, defer, on_cuda, use_kernel
 
+_FEWEST_ROWS = 64
+_MOST_INNER_CLASSES = 256
+
 
 class RowInputs(NamedTuple):
     """Each leaf has a value for each row, or one for all."""
@@ -47,10 +50,15 @@ def takes(implementation: str | None, logits: Any, axis: int, soft: bool, by_cla
         lack = "takes class indices, not soft labels"
     elif by_class:
         lack = "takes class_weights or label_smoothing, but not both"
-    inner = math.prod(logits.shape[axis + 1 :])
-    # The kernel would have to transpose a short inner axis.
-    faster = isinstance(inner, int) and not 1 < inner < THREADS
-    return use_kernel(implementation, logits, lack, faster)
+    return use_kernel(implementation, logits, lack, lambda: _is_faster(logits.shape, axis))
+
+
+def _is_faster(shape: tuple[int, ...], axis: int) -> bool:
+    """XLA wins where the kernel has too few rows to fill the GPU, or would have to transpose."""
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    if inner == 1:
+        return outer >= _FEWEST_ROWS
+    return inner >= THREADS and shape[axis] <= _MOST_INNER_CLASSES
 
 
 def route(implementation: str | None, portable: Route, block: Block) -> tuple[Frame, Sums]:

@@ -50,7 +50,7 @@ def takes(implementation: str | None, x: Array, axes: Axes) -> bool:
     """Whether the kernel runs. It would have to transpose an array with several heads."""
     split = axes or any(shown_layout(x))
     lack = "takes an x that no mesh axis splits" if split else None
-    return use_kernel(implementation, x, lack, faster=x.size == x.shape[0])
+    return use_kernel(implementation, x, lack, lambda: x.size == x.shape[0])
 
 
 def softmax(x: Array, offsets: Array, bad: Array) -> Array:

@@ -21,7 +21,7 @@ BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 SHAPES = {
     "one class": ((5, 1), F32),
     "short rows": ((131, 19), BF16),
-    "short rows, two steps": ((130, 62), F32),
+    "short rows, four steps": ((130, 102), F32),
     "one lane": ((129, 8), BF16),
     "four lanes, copied": ((35, 40), F16),
     "a warp, no vectors": ((5, 1001), BF16),
@@ -30,9 +30,9 @@ SHAPES = {
     "a block": ((2, 8192), BF16),
     "a block, skewed": ((5, 4099), F32),
     "two blocks, skewed": ((3, 50257), BF16),
-    "four blocks": ((2, 32776), F32),
+    "four blocks": ((2, 40008), F32),
     "inner axis": ((2, 19, 7, 19), BF16),
-    "inner axis, three steps": ((1, 45, 258), F32),
+    "inner axis, three steps": ((1, 45, 1026), F32),
     "short inner axis": ((3, 70, 5), BF16),
 }
 LARGE_SHAPES = {

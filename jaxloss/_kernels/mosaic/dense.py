@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._core.block import Form
 from jaxloss._core.layout import pad_to
 from jaxloss._kernels.choice import THREADS
-from jaxloss._kernels.mosaic import cluster, partials, tilings
+from jaxloss._kernels.mosaic import cluster, partials, tuning
 from jaxloss._kernels.mosaic.inline import inlined
 from jaxloss._kernels.mosaic.launch import PART, launch, load, store, sync
 from jaxloss._kernels.mosaic.partials import Partial, Tile
@@ -47,7 +47,7 @@ def run(form: Form, pull: Pull | None, wanted: Found, values: Array, rows: RowIn
         return jax.tree.map(swap, run(form, pull, wanted, *jax.tree.map(swap, (values, rows))))
 
     second_pass = wanted.gradient is not None
-    tiling = tilings.choose((outer, shape[axis], inner), values.dtype, form)
+    tiling = tuning.choose((outer, shape[axis], inner), values.dtype, form, second_pass)
     per_row = (tiling.shape[0], *tiling.shape[2:])
 
     def flatten(x: Array, shape: tuple[int, ...]) -> Array:
@@ -62,11 +62,10 @@ def run(form: Form, pull: Pull | None, wanted: Found, values: Array, rows: RowIn
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(per_row, x.dtype), wanted)
     if second_pass:
         results = results._replace(gradient=jax.ShapeDtypeStruct(tiling.stored_shape, values.dtype))
-    stashes = tiling.copies or (second_pass and tiling.fits)
     slots, post = cluster.allocate(tiling.blocks, tiling.parts)
     scratch = _Scratch(
         tiling.scratch(),
-        plgpu.SMEM(tiling.stash_shape, values.dtype) if stashes else None,
+        plgpu.SMEM(tiling.stash_shape, values.dtype) if tiling.stashes else None,
         plgpu.Barrier() if tiling.copies else None,
         post,
     )
@@ -158,13 +157,15 @@ def _body(
 
     rows = jax.tree.map(of_row, row_refs, types)
     column, by_entry, edges = tiling.columns(), spread(rows._replace(others=None)), walk.edges()
+    pivot_logit = tiling.look_up(logits, walk.place, rows.label)
     absorb = inlined(partial(partials.absorb, form))
 
     def first_pass(number: Array, so_far: Partial) -> Partial:
         return absorb(so_far, walk.step(number, again=False), column, by_entry)
 
     row = jax.tree.map(
-        lambda x: plgpu.layout_cast(jnp.full(tiling.tile, x), tiling.layout), partials.nothing(form)
+        lambda x: plgpu.layout_cast(jnp.full(tiling.tile, x), tiling.layout),
+        partials.nothing(form, watch=pivot_logit is None),
     )
     if tiling.copies:
         plgpu.barrier_wait(scratch.arrival)
@@ -175,6 +176,8 @@ def _body(
     row = inlined(partial(partials.merge_threads, tiling))(row, by_entry.scale)
     if tiling.parts > 1:
         row = inlined(partials.merge_blocks)(cluster.gather(row, slots, scratch.post), rows.scale)
+    if pivot_logit is not None:
+        row = row._replace(pivot_logit=pivot_logit.astype(jnp.float32))
     found = inlined(partial(partials.conclude, form))(row)
 
     @pl.when(tiling.parts == 1 or lax.axis_index(PART) == 0)

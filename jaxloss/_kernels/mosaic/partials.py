@@ -22,7 +22,7 @@ class Partial(NamedTuple):
 
     shift: Array
     sums: Sums
-    pivot_logit: Array  # 0 if the pivot is not among them.
+    pivot_logit: Any  # 0 if the pivot is not among them, and None if nothing watches for it.
     peak: Peak | None
 
 
@@ -32,11 +32,11 @@ class Tile(NamedTuple):
     edge: Edge | None = None
 
 
-def nothing(form: Form) -> Partial:
+def nothing(form: Form, watch: bool) -> Partial:
     zero: Any = np.float32(0)
     sums = Sums(zero, spread=zero, span=zero) if form.spread else Sums(zero)
     peak = Peak._make((np.float32(-np.inf), np.int32(0))) if form.peaks else None
-    return Partial._make((np.finfo(np.float32).min, sums, zero, peak))
+    return Partial._make((np.finfo(np.float32).min, sums, zero if watch else None, peak))
 
 
 def _as_block(form: Form, tile: Tile, column: Array, rows: RowInputs) -> tuple[Block, Array]:
@@ -69,7 +69,9 @@ def absorb(
     for piece, pivot in pieces:
         piece = blocks.widened(piece)
         terms.append(blocks.class_terms(piece, column, pivot, shift))
-        pivot_logit = jnp.where(keep(piece.real, column != pivot, True), pivot_logit, piece.values)
+        if pivot_logit is not None:
+            elsewhere = keep(piece.real, column != pivot, True)
+            pivot_logit = jnp.where(elsewhere, pivot_logit, piece.values)
     sums = _total(*terms, blocks.rebase(partial.sums, partial.shift, shift, rows.scale))
     if peak is not None:
         first = jnp.full_like(peak.column, _NO_COLUMN)
@@ -82,22 +84,24 @@ def absorb(
 def merge_threads(tiling: Tiling, partial: Partial, scale: Array | None) -> Partial:
     shift = tiling.across(jnp.max, partial.shift)
     sums = blocks.rebase(partial.sums, partial.shift, tiling.spread(shift), scale)
-    add_up = functools.partial(tiling.across, jnp.sum)
+    sums, pivot_logit = jax.tree.map(
+        lambda x: tiling.across(jnp.sum, x), (sums, partial.pivot_logit)
+    )
     peak = partial.peak
     if peak is not None:
         top = tiling.across(jnp.max, peak.value)
         column = jnp.where(peak.value == tiling.spread(top), peak.column, _NO_COLUMN)
         peak = Peak(top, tiling.across(jnp.min, column))
-    return Partial(shift, jax.tree.map(add_up, sums), add_up(partial.pivot_logit), peak)
+    return Partial(shift, sums, pivot_logit, peak)
 
 
 def merge_blocks(partials: list[Partial], scale: Array | None) -> Partial:
+    """Blocks that share a row look its pivot up."""
     shift = functools.reduce(jnp.maximum, [x.shift for x in partials])
-    terms = [(blocks.rebase(x.sums, x.shift, shift, scale), x.pivot_logit) for x in partials]
-    sums, pivot_logit = _total(*terms)
+    sums = _total(*(blocks.rebase(x.sums, x.shift, shift, scale) for x in partials))
     peaks = [x.peak for x in partials if x.peak is not None]
     peak = functools.reduce(blocks.higher_peak, peaks) if peaks else None
-    return Partial(shift, sums, pivot_logit, peak)
+    return Partial(shift, sums, None, peak)
 
 
 def conclude(form: Form, row: Partial) -> Found:

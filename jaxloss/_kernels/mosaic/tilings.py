@@ -17,16 +17,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss._core.block import Form
 from jaxloss._kernels.choice import THREADS
 from jaxloss._kernels.mosaic.launch import PART, block_index, load, store, strided, sync
 
-_VECTOR_BYTES = 16
+VECTOR_BYTES = 16
 _LINE = 64  # Entries. Blocks start on a whole cache line if they can.
-_MOST_SHARED = 200 * 1024
-_USUAL_SHARED = 64 * 1024  # Lets three blocks take turns at loading, summing and storing.
-_MOST_PARTS = 8  # The largest cluster that every Hopper GPU can run.
-TUNE: dict[str, Any] = {}
 
 
 class Edge(NamedTuple):
@@ -55,7 +50,8 @@ class Tiling:
     vector: int
     step: int  # Tiles loaded before the first of them is used.
     parts: int = 1  # Blocks that share a row.
-    copies: bool = False  # Whether the copy engine fetches all whole tiles at once.
+    stashes: bool = False  # Whether whole tiles wait in shared memory for the second pass.
+    copies: bool = False  # Whether the copy engine puts them there, all at once.
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -90,14 +86,9 @@ class Tiling:
 
     @property
     def stash_shape(self) -> tuple[int, ...]:
-        """Where whole tiles wait for the second pass. Unless they are copied, the last do not."""
+        """Unless they are copied, the tiles left over wait in registers instead."""
         count = self.whole_tiles if self.copies else self.steps * self.step
         return (count * self.tile[0], *self.tile[1:])
-
-    @property
-    def fits(self) -> bool:
-        """Whether there is a stash, and it fits into the shared memory of a multiprocessor."""
-        return 0 < math.prod(self.stash_shape) * self.dtype.itemsize <= _MOST_SHARED
 
     def slot(self, stash: Any, index: Any) -> Any:
         return stash.at[pl.ds(index * self.tile[0], self.tile[0])]
@@ -125,6 +116,10 @@ class Tiling:
     def spread(self, x: Array) -> Array:
         """A value for each row, for use with a tile."""
         return x
+
+    def look_up(self, ref: Any, place: Place, column: Array) -> Array | None:
+        """The row's entry in `column`, if fetching it is cheaper than watching for it."""
+        return None
 
     def begin(self, ref: Any, place: Place, scratch: Any) -> None:
         """Comes before the first `read`."""
@@ -154,7 +149,7 @@ class BlocksPerRow(Tiling):
     @property
     def skewed(self) -> bool:
         """Whether rows start between vectors. Edges then pass through shared memory."""
-        return self.shape[1] * self.dtype.itemsize % _VECTOR_BYTES != 0
+        return self.shape[1] * self.dtype.itemsize % VECTOR_BYTES != 0
 
     @property
     def _share(self) -> int:
@@ -199,13 +194,18 @@ class BlocksPerRow(Tiling):
     def whole(self, ref: Any, place: Place) -> Any:
         return self._run(ref, place.rows, place.base, self.whole_tiles * self.width, aligned=True)
 
-    def _run(self, ref: Any, row: Array, start: Any, size: int, aligned: bool) -> Any:
+    def look_up(self, ref: Any, place: Place, column: Array) -> Array:
+        column = jnp.clip(column, 0, self.shape[1] - 1)
+        return self._run(ref, place.rows, column, None, aligned=False)[...]
+
+    def _run(self, ref: Any, row: Array, start: Any, size: int | None, aligned: bool) -> Any:
         if not self.skewed:
-            return ref.at[row, pl.ds(start, size)]
+            return ref.at[row, pl.ds(start, size) if size else start]
         with jax.enable_x64(True):
             offset = jnp.int64(row) * self.shape[1] + jnp.int64(start)
             # The mask changes nothing, but the compiler loads vectors only on such a proof.
-            return ref.at[pl.ds(offset & -_LINE if aligned else offset, size)]
+            offset = offset & -_LINE if aligned else offset
+            return ref.at[pl.ds(offset, size) if size else offset]
 
     def read(self, view: Any, scratch: Any, at_edge: bool) -> Array:
         if at_edge and self.skewed:
@@ -298,7 +298,7 @@ class ThreadPerShortRow(ThreadPerRow):
         return plgpu.SMEM((self.tile[0], self.shape[1]), self.dtype)
 
     def _copy(self, source: Any, target: Any) -> None:
-        most = _VECTOR_BYTES // self.dtype.itemsize
+        most = VECTOR_BYTES // self.dtype.itemsize
         vector = math.gcd(math.prod(source.shape) // THREADS, math.prod(self.shape), most)
         target[...] = load(source, strided(source.shape, vector))
 
@@ -312,49 +312,3 @@ class ThreadPerShortRow(ThreadPerRow):
 
     def view(self, ref: Any, place: Place, start: Any, scratch: Any, at_edge: bool) -> Any:
         return scratch.at[:, start]
-
-
-def _power_above(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def _power_below(n: int) -> int:
-    return 1 << max(n.bit_length() - 1, 0)
-
-
-def choose(shape: tuple[int, int, int], dtype: np.dtype, form: Form) -> Tiling:
-    """The last size must be 1, or at least `THREADS`. The numbers here were tuned on an H100."""
-    outer, classes, inner = shape
-    most = _VECTOR_BYTES // dtype.itemsize
-    vector = math.gcd(classes, most)
-    if inner > 1:
-        vector = math.gcd(inner, 2, _power_below(inner // THREADS))
-        return ThreadPerRow(shape, dtype, (THREADS * vector,), vector, step=20)
-    if classes <= TUNE.get("short", 64) and vector < most:
-        return ThreadPerShortRow((max(outer, THREADS), classes), dtype, (THREADS,), 1, step=32)
-
-    tiling: Tiling
-    if classes > TUNE.get("wide", 4096):
-        parts = min(_power_above(-(-classes * dtype.itemsize // _USUAL_SHARED)), _MOST_PARTS)
-        # Each entry of a vector has sums of its own, and with options they crowd the registers.
-        vector = TUNE.get("vec", 4 if form.softcap or form.spread or form.peaks else most)
-        tiling = BlocksPerRow(
-            (outer, classes), dtype, (THREADS * vector,), vector, TUNE.get("step", 4), parts
-        )
-    else:
-        # Enough lanes for a share of 128 entries each, and to touch 64 neighbouring bytes.
-        lanes = max(
-            _power_above(-(-classes // TUNE.get("each", 128))), TUNE.get("seg", 4) * most // vector
-        )
-        lanes = min(lanes, 32, _power_below(classes // vector))
-        width = max(min(lanes * most, _power_below(classes // 4)), lanes * vector)
-        rows = THREADS // lanes
-        tiling = LanesPerRow(
-            (max(outer, rows), classes), dtype, (rows, width), vector, step=TUNE.get("step", 2)
-        )
-        if vector < most or rows * classes * dtype.itemsize % THREADS or not TUNE.get("copy", 1):
-            return dataclasses.replace(
-                tiling, step=TUNE.get("step", 4)
-            )  # The copy engine would refuse these rows.
-    copying = dataclasses.replace(tiling, copies=True)
-    return copying if copying.fits else tiling

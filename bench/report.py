@@ -47,9 +47,13 @@ def _cell(result: Record | None) -> str:
     return text if memory is None else f"{text} [{memory / 2**20:.0f}]"
 
 
-def markdown(run: Record) -> Iterator[str]:
+def check_format(run: Record) -> None:
     if run.get("format_version") != FORMAT_VERSION:
         raise ValueError(f"format_version {run.get('format_version')!r} is not {FORMAT_VERSION}")
+
+
+def markdown(run: Record) -> Iterator[str]:
+    check_format(run)
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     yield f"{run['device']}; {versions}"
     yield "Median ms, ± half the range over the rounds, [MiB of temporaries]"

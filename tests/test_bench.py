@@ -1,6 +1,7 @@
 """The benchmark's checks and its JSON. No test here asserts a speed."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -69,6 +70,16 @@ def test_published_tables_are_the_stored_runs(path, capsys):
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     assert rows
     assert set(rows) <= set((ROOT / "docs/performance.md").read_text("utf-8").splitlines())
+
+
+def test_the_published_chart_is_the_stored_run(tmp_path):
+    chart = pytest.importorskip("bench.chart", exc_type=ModuleNotFoundError)
+    chart.main([str(ROOT / "bench/results/h100.json"), str(tmp_path / "chart.svg")])
+    drawn, published = (
+        re.findall(r">([^<>]+)</text>", path.read_text("utf-8"))
+        for path in (tmp_path / "chart.svg", ROOT / "docs/h100.svg")
+    )
+    assert len(drawn) > 30 and drawn == published
 
 
 def test_the_training_step_and_its_largest_batch(capsys):

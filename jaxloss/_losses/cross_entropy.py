@@ -66,7 +66,9 @@ def cross_entropy(
         batch_axis_name: Inside a `shard_map`, the mesh axes that split the rows. The sum, the
             mean and the metrics then cover all of them.
         implementation: `"xla"` has a `custom_vjp` backward pass. `"autodiff"` is the same
-            maths with no custom rule, for `jax.jvp` and `jax.jacfwd`. None picks the fastest.
+            maths with no custom rule, for `jax.jvp` and `jax.jacfwd`. `"mosaic_gpu"` is a kernel
+            for class indices on Hopper GPUs, and raises where it cannot run. None picks the
+            fastest.
 
     Returns:
         The loss in float32 (float64 for float64 logits): a scalar, or for `"none"` the shape

@@ -8,12 +8,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = ("usage", "performance", "sharding", "head", "kernels")
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/usage.md", "docs/performance.md", "docs/sharding.md", "docs/head.md"],
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert examples

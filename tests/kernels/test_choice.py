@@ -33,9 +33,7 @@ def gpu(monkeypatch, request):
 
 
 def lowered(function, *args):
-    unstable = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-    export = jax.export.export(jax.jit(function), platforms=["cuda"], disabled_checks=unstable)
-    return export(*args).mlir_module()
+    return jax.export.export(jax.jit(function), platforms=["cuda"])(*args).mlir_module()
 
 
 def kernels_in(function, shape=LARGE, dtype=BF16, sharding=None):

@@ -86,6 +86,11 @@ def test_lowers_for_gpu_and_tpu_with_a_custom_vjp(name):
     assert exported.out_avals[1].shape == X[0].shape
 
 
+def test_vmap_over_nothing():
+    value, gradient = jax.vmap(jax.value_and_grad(jaxloss.cross_entropy))(X[:0], Y[:0])
+    assert (value.shape, gradient.shape) == ((0,), X[:0].shape)
+
+
 def test_with_jit_disabled():
     x, lengths = X[0, :3, :2], [1, 2]
 

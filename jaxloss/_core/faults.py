@@ -16,12 +16,12 @@ def report(bad: Array, message: str) -> None:
 
 @custom_vmap
 def _whole(count: Array) -> Array:
-    """`count`, summed over any mapped axis that Explicit axes split: a check cannot map those."""
+    """`count`, summed over mapped axes that are empty or split: a check cannot map those."""
     return count
 
 
 @_whole.def_vmap
 def _whole_rule(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
-    if batched[0] and shown_layout(count)[0]:
+    if batched[0] and (size == 0 or shown_layout(count)[0]):
         return _whole(count.sum(0, dtype=count.dtype)), False
     return _whole(count), batched[0]

@@ -49,6 +49,8 @@ def _obstacle(x: Any) -> str | None:
         return "takes float16, bfloat16 or float32, got float64"
     if not all(isinstance(size, int) for size in x.shape):
         return f"needs a fixed shape, got {x.shape}"
+    if jax.check_tracer_leaks.value:
+        return "cannot run under jax.checking_leaks, which every Pallas GPU kernel fails"
     mesh = mesh_of(x)
     if count_shards(mesh, auto := axes_of(mesh, AxisType.Auto)) > 1:
         return (
@@ -67,8 +69,10 @@ def on_cuda(
     return lax.platform_dependent(cuda=kernel, default=portable)
 
 
-def defer(kernel: Callable[..., Any], results: Any, *operands: Any) -> Any:
+def defer(
+    implementation: str | None, kernel: Callable[..., Any], results: Any, *operands: Any
+) -> Any:
     """`deferred.call`, whose rules a process without a kernel has no need to register."""
     from jaxloss._kernels import deferred
 
-    return deferred.call(kernel, results, *operands)
+    return deferred.call(implementation == MOSAIC_GPU, kernel, results, *operands)

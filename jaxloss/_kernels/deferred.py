@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AxisType
@@ -26,13 +26,14 @@ _call.multiple_results = True
 
 
 class _Spec(NamedTuple):
+    named: bool  # If not, the call lies in a branch for CUDA alone.
     kernel: Kernel
     operands: Any  # The structures of both trees.
     results: Any
     like: tuple[tuple[int, Any] | None, ...]  # Each wanted result's model operand, and its type.
 
 
-def call(kernel: Kernel, results: Any, *operands: Any) -> Any:
+def call(named: bool, kernel: Kernel, results: Any, *operands: Any) -> Any:
     """Calls `kernel`, which has no derivative. Each result is given as `(operand, dtype)`.
 
     Operands of rank 0 stay so unless `vmap` maps them. The others get each mapped axis in front.
@@ -42,7 +43,7 @@ def call(kernel: Kernel, results: Any, *operands: Any) -> Any:
     pairs, result_tree = jax.tree.flatten(results, is_leaf=lambda x: type(x) is tuple)
     position = {id(x): i for i, x in enumerate(leaves)}
     like = tuple((position[id(x)], jnp.dtype(dtype)) for x, dtype in pairs)
-    found = _call.bind(*leaves, spec=_Spec(kernel, operand_tree, result_tree, like))
+    found = _call.bind(*leaves, spec=_Spec(named, kernel, operand_tree, result_tree, like))
     return jax.tree.unflatten(result_tree, found)
 
 
@@ -86,7 +87,19 @@ def _local_types(spec: _Spec, operands: Any) -> list[Any]:
     return [x and jax.ShapeDtypeStruct(operands[x[0]].shape, x[1]) for x in spec.like]
 
 
+def _blanks(*operands: Array, spec: _Spec) -> list[Array]:
+    """For results that are empty, or never computed."""
+    return [jnp.zeros(x.shape, x.dtype) for x in jax.tree.leaves(_local_types(spec, operands))]
+
+
 def _compiled(spec: _Spec, *operands: Array) -> list[Array]:
+    if not all(isinstance(size, int) for size in operands[0].shape):  # A symbolic mapped axis.
+
+        def on_slices(slices: list[Any]) -> list[Array]:
+            pairs = zip(slices, operands, strict=True)
+            return _compiled(spec, *(x if x is not None else whole for x, whole in pairs))
+
+        return lax.map(on_slices, [x if x.ndim else None for x in operands])
     wanted = jax.tree.unflatten(spec.results, _local_types(spec, operands))
     return jax.tree.leaves(spec.kernel(wanted, *jax.tree.unflatten(spec.operands, operands)))
 
@@ -96,12 +109,12 @@ def _interpreted(spec: _Spec, *operands: Array) -> list[Array]:
     from jaxloss._kernels.mosaic.launch import interpret
 
     run = interpret(functools.partial(_compiled, spec))
-    return jax.pure_callback(run, list(filter(None, _local_types(spec, operands))), *operands)
+    return jax.pure_callback(run, jax.tree.leaves(_local_types(spec, operands)), *operands)
 
 
 def _on_shards(run: Callable[..., list[Array]], *operands: Array, spec: _Spec) -> list[Array]:
     if operands[0].size == 0:  # A `vmap` over nothing.
-        return [jnp.zeros(x.shape, x.dtype) for x in _local_types(spec, operands) if x]
+        return _blanks(*operands, spec=spec)
     mesh, layout = mesh_of(operands), shown_layout(operands[0])
     if not (explicit := axes_of(mesh, AxisType.Explicit)):
         return run(spec, *operands)
@@ -119,12 +132,12 @@ def _on_shards(run: Callable[..., list[Array]], *operands: Array, spec: _Spec) -
 def _elsewhere(context: Any, *operands: Any, spec: _Spec) -> Any:
     from jaxloss._kernels.mosaic.launch import is_interpreted
 
-    if not is_interpreted():
+    if spec.named and not is_interpreted():
         platforms = " and ".join(context.platforms or context.module_context.platforms)
         raise cannot_run(f"runs on a CUDA GPU, but this program is compiled for {platforms}")
-    return mlir.lower_fun(functools.partial(_on_shards, _interpreted))(
-        context, *operands, spec=spec
-    )
+    # Before JAX 0.12, an export for several platforms lowers each branch for all of them.
+    run = functools.partial(_on_shards, _interpreted) if spec.named else _blanks
+    return mlir.lower_fun(run)(context, *operands, spec=spec)
 
 
 partial_eval.dce_rules[_call] = _drop_unused

@@ -67,10 +67,14 @@ def route(implementation: str | None, portable: Route, block: Block) -> tuple[Fr
     by_class = form.spread and block.class_weights is not None
     if form.kind != "logits" or not takes(implementation, block.values, form.axis, soft, by_class):
         return portable(block)
-    return on_cuda(implementation, lambda: measure(block)[:2], lambda: portable(block))
+    return on_cuda(
+        implementation, lambda: measure(implementation, block)[:2], lambda: portable(block)
+    )
 
 
-def measure(block: Block, pull: Pull | None = None, others: Any = None) -> tuple[Frame, Sums, Any]:
+def measure(
+    implementation: str | None, block: Block, pull: Pull | None = None, others: Any = None
+) -> tuple[Frame, Sums, Any]:
     """The frame, the sums and, given `pull`, the gradient in the logits."""
     form, values, label = block.form, block.values, block.label
     assert label is not None
@@ -85,8 +89,11 @@ def measure(block: Block, pull: Pull | None = None, others: Any = None) -> tuple
         Peak._make((number, (label, jnp.int32))) if form.peaks else None,
         None if pull is None else (values, values.dtype),
     )
+    # `vmap` adds its axes in front.
     from_the_end = dataclasses.replace(form, axis=form.axis - values.ndim)
-    found = defer(functools.partial(_kernel, from_the_end, pull), wanted, values, rows)
+    found = defer(
+        implementation, functools.partial(_kernel, from_the_end, pull), wanted, values, rows
+    )
 
     frame = Frame(keep(block.live, found.shift), label, found.peak, None)
     sums = blocks.with_pivot(found.sums, blocks.widened(block), frame, masked=False)

@@ -53,18 +53,18 @@ def takes(implementation: str | None, x: Array, axes: Axes) -> bool:
     return use_kernel(implementation, x, lack, lambda: x.size == x.shape[0])
 
 
-def softmax(x: Array, offsets: Array, bad: Array) -> Array:
+def softmax(implementation: str | None, x: Array, offsets: Array, bad: Array) -> Array:
     """The softmax between valid `offsets`; NaN if they stand in for `bad` ones."""
     x, offsets, bad = vary_alike((x, offsets, bad))
     bounds = (offsets[0], offsets[-1], bad.astype(jnp.int32))
-    by_head = jax.vmap(lambda x: _softmax(x, bounds, offsets), 1, 1)
+    by_head = jax.vmap(lambda x: _softmax(implementation, x, bounds, offsets), 1, 1)
     return by_head(x.reshape(len(x), -1)).astype(x.dtype).reshape(x.shape)
 
 
 def _cut(offsets: Array, size: int) -> Cuts:
     """What lies before the first offset, or after the last, is a span too."""
     stretches = -(-size // STRETCH)
-    distinct = jnp.append(offsets[:-1] < offsets[1:], True)
+    distinct = jnp.append(offsets[:-1] < offsets[1:], offsets[-1:] >= 0)
     words = segments.as_bits(jnp.where(distinct, offsets, -1), RUN, stretches * THREADS + 1)
     runs = words[:-1].reshape(stretches, THREADS)
     base = jnp.arange(1, THREADS + 1, dtype=jnp.int32)[None] * RUN
@@ -78,7 +78,9 @@ def _cut(offsets: Array, size: int) -> Cuts:
     return Cuts(starts, first, jnp.where(first < STRETCH, last, STRETCH))
 
 
-def _in_kernel(rule: Rule, dtype: Any, entries: Any, scalars: Any, offsets: Array) -> Array:
+def _in_kernel(
+    implementation: str | None, rule: Rule, dtype: Any, entries: Any, scalars: Any, offsets: Array
+) -> Array:
     cuts = _cut(offsets, entries[0].shape[0])
     is_cut = (cuts.first < STRETCH).astype(jnp.int32)
     tail = jnp.cumsum(is_cut, dtype=jnp.int32)
@@ -88,11 +90,19 @@ def _in_kernel(rule: Rule, dtype: Any, entries: Any, scalars: Any, offsets: Arra
     ends: list[Ends] = []
     for total in rule.totals:
         kernel = functools.partial(_kernel, "end_pieces", rule)
-        pieces = defer(kernel, Ends(*[(cuts.first, jnp.float32)] * 2), entries, scalars, cuts, ends)
+        pieces = defer(
+            implementation,
+            kernel,
+            Ends(*[(cuts.first, jnp.float32)] * 2),
+            entries,
+            scalars,
+            cuts,
+            ends,
+        )
         table = crossing.spread(getattr(crossing, total)(jnp.stack(pieces, 1).ravel()))
         ends.append(Ends(table[::2], table[1::2]))
     kernel = functools.partial(_kernel, "apply", rule)
-    return defer(kernel, (entries[0], dtype), entries, scalars, cuts, ends)
+    return defer(implementation, kernel, (entries[0], dtype), entries, scalars, cuts, ends)
 
 
 def _kernel(name: str, *args: Any) -> Any:
@@ -107,10 +117,10 @@ def _in_xla(rule: Rule, dtype: Any, entries: Any, scalars: Any, offsets: Array) 
     return rule.function(groups, jnp.arange(size, dtype=jnp.int32), entries, scalars).astype(dtype)
 
 
-def _over_spans(rule: Rule, dtype: Any, *args: Any) -> Array:
+def _over_spans(implementation: str | None, rule: Rule, dtype: Any, *args: Any) -> Array:
     """Second derivatives differentiate both rules, and get XLA's."""
-    routes = (functools.partial(route, rule, dtype) for route in (_in_kernel, _in_xla))
-    return differentiated_as(*routes)(*args)
+    in_kernel = functools.partial(_in_kernel, implementation, rule, dtype)
+    return differentiated_as(in_kernel, functools.partial(_in_xla, rule, dtype))(*args)
 
 
 def _probabilities(groups: Any, position: Array, entries: Any, bounds: Any) -> Array:
@@ -124,20 +134,26 @@ def _gradient(groups: Any, position: Array, entries: Any, bounds: Any) -> Array:
     return core.pull_back(entries[0], entries[1], groups)
 
 
-@jax.custom_vjp
-def _softmax(x: Array, bounds: Any, offsets: Array) -> Array:
-    return _forward(x, bounds, offsets)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _softmax(implementation: str | None, x: Array, bounds: Any, offsets: Array) -> Array:
+    return _forward(implementation, x, bounds, offsets)[0]
 
 
-def _forward(x: Array, bounds: Any, offsets: Array) -> tuple[Array, Any]:
-    p = _over_spans(Rule(_probabilities, ("max", "sum")), jnp.float32, (x,), bounds, offsets)
+def _forward(
+    implementation: str | None, x: Array, bounds: Any, offsets: Array
+) -> tuple[Array, Any]:
+    p = _over_spans(
+        implementation, Rule(_probabilities, ("max", "sum")), jnp.float32, (x,), bounds, offsets
+    )
     return p, (p, offsets, x[:0])
 
 
-def _backward(saved: Any, cotangent: Array) -> tuple[Array, None, None]:
+def _backward(implementation: str | None, saved: Any, cotangent: Array) -> tuple[Array, None, None]:
     p, offsets, like = saved
     return (
-        _over_spans(Rule(_gradient, ("sum",)), like.dtype, (p, cotangent), (), offsets),
+        _over_spans(
+            implementation, Rule(_gradient, ("sum",)), like.dtype, (p, cotangent), (), offsets
+        ),
         None,
         None,
     )

@@ -27,7 +27,6 @@ from jaxloss._losses.stages import (
     finish,
     make_block,
     public,
-    scale_of,
     weigh,
 )
 
@@ -48,8 +47,7 @@ def dense_loss(inputs: Inputs, plan: Plan) -> Any:
             block, frame, sums = summarise(given, preferred, plan.shards)
         if plan.vocab_axes:
             first = shard_start(given.values.shape[plan.axis], plan.vocab_axes)
-            scale = scale_of(canonical.scalars, plan, given.dtype)
-            frame, sums = merge(frame, sums, scale, first, plan.vocab_axes)
+            frame, sums = merge(frame, sums, given.scale, first, plan.vocab_axes)
         return public(*conclude(canonical, block, frame, sums, plan))
 
 

@@ -2,7 +2,8 @@
 
 That gradient is for a cotangent of 1. Scaling it afterwards would round it twice, and a float16
 one would have underflowed. So the backward pass uses it only if the cotangent is the constant 1,
-as under `jax.grad`. Otherwise nothing reads it, and the kernel is built without it.
+as under `jax.grad`. Otherwise nothing reads it, and a `jit` around `grad` builds the kernel
+without it.
 """
 
 import functools
@@ -14,7 +15,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._core import checks, statistics
-from jaxloss._core.block import Block, Frame, Sums, keep, with_pivot
+from jaxloss._core.block import Block, Frame, Sums, keep, widened, with_pivot
 from jaxloss._core.layout import mesh_of, on_mesh, shown_layout
 from jaxloss._core.mesh import sum_as, vary_alike
 from jaxloss._core.reduction import Rows, reduce_rows
@@ -44,6 +45,8 @@ def loss_on_logits(inputs: Inputs, plan: Plan) -> Any:
         isinstance(logits, jax.core.Tracer)
         and plan.reduction != "none"
         and not (plan.return_softmax or plan.vocab_axes or shown_layout(logits)[plan.axis])
+        # The backward pass can run after a `vmap` has unbound its axis name.
+        and set(plan.batch_axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
         and kernel.takes(plan.implementation, logits, plan.axis, soft, by_class)
     ):
         return _loss(plan, inputs)
@@ -86,7 +89,9 @@ def _measure(plan: Plan, inputs: Inputs, with_gradient: bool) -> Any:
         frozen, others = lax.stop_gradient((block, _others(canonical, block, plan)))
         frame, sums, early = on_cuda(
             plan.implementation,
-            lambda: kernel.measure(frozen, functools.partial(_pull, plan), others),
+            lambda: kernel.measure(
+                plan.implementation, frozen, functools.partial(_pull, plan), others
+            ),
             lambda: (*statistics.in_xla(1, frozen), jnp.zeros_like(frozen.values)),
         )
         result = conclude(canonical, block, frame, statistics.attach(block, frame, sums), plan)
@@ -98,7 +103,7 @@ def _others(inputs: Canonical, block: Block, plan: Plan) -> _Others:
     zero = jnp.zeros_like(targets.kept, block.dtype)
     if block.class_weights is not None:
         frame = Frame(zero, block.label, None, None)
-        mass = with_pivot(Sums(), block, frame, masked=False).pivot_mass
+        mass = with_pivot(Sums(), widened(block), frame, masked=False).pivot_mass
 
     def result(total: Array) -> Array:
         rows = Rows(total, shares(mass, targets, block.dtype))

@@ -295,7 +295,9 @@ def _sequence_softmax(
 
         if not stretches.takes(implementation, x, axes):
             return portable()
-        return on_cuda(implementation, lambda: stretches.softmax(x, offsets, bad), portable)
+        return on_cuda(
+            implementation, lambda: stretches.softmax(implementation, x, offsets, bad), portable
+        )
 
 
 @functools.partial(jax.jit, static_argnames=("count", "axes", "are_sorted", "log"))

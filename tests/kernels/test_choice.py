@@ -118,6 +118,33 @@ def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
     close(jaxloss.sequence_softmax(x[:, 0], [0, 256]), jax.nn.softmax(x[:, 0]))
 
 
+@pytest.mark.usefixtures("gpu")
+def test_the_default_keeps_what_xla_allows():
+    loss, softmax = jaxloss.cross_entropy, jaxloss.sequence_softmax
+    x, labels = jax.ShapeDtypeStruct(LARGE, BF16), jax.ShapeDtypeStruct(LARGE[:1], jnp.int32)
+
+    def mapped(size, *types, sharding=None):
+        return (jax.ShapeDtypeStruct((size, *a.shape), a.dtype, sharding=sharding) for a in types)
+
+    with jax.numpy_dtype_promotion("strict"):
+        weighted = jax.grad(functools.partial(loss, class_weights=np.ones(LARGE[1], np.float32)))
+        assert kernels_in(weighted) == [True]
+    with jax.checking_leaks():
+        assert not kernels_in(loss)
+    everywhere = jax.export.export(jax.jit(jax.grad(loss)), platforms=["cpu", "cuda", "tpu"])
+    assert "mosaic_gpu" in everywhere(x, labels).mlir_module()
+    (symbolic,) = jax.export.symbolic_shape("b")
+    assert "mosaic_gpu" in lowered(jax.vmap(jax.grad(loss)), *mapped(symbolic, x, labels))
+    named_axis = jax.vmap(functools.partial(loss, batch_axis_name="i"), axis_name="i")
+    assert "mosaic_gpu" in lowered(jax.grad(lambda *xy: named_axis(*xy)[0]), *mapped(2, x, labels))
+
+    entries = jax.ShapeDtypeStruct((2**24,), F32), jax.ShapeDtypeStruct((4,), jnp.int32)
+    each = jax.vmap(jax.grad(lambda x, offsets: softmax(x, offsets)[0]))
+    split = NamedSharding(AbstractMesh((2,), ("data",), (EXPLICIT,)), P("data"))
+    assert "mosaic_gpu" in lowered(each, *mapped(2, *entries, sharding=split))
+    assert "mosaic_gpu" not in lowered(each, *mapped(0, *entries))
+
+
 def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
     x, labels = jax.device_put(problem((4, 6)), jax.devices("cpu")[0])
     loss = functools.partial(jaxloss.cross_entropy, **KERNEL)

@@ -117,10 +117,9 @@ class _Walk:
         stashed = tiling.copies or (again and stash is not None)
         tiles = self._whole(indices, stashed)
         if stash is not None and not stashed:
+            # No other thread reads these entries.
             for index, tile in zip(indices, tiles, strict=True):
-                store(
-                    tiling.slot(stash, index), tile.values, tiling.layout
-                )  # For this thread alone.
+                store(tiling.slot(stash, index), tile.values, tiling.layout)
         return tiles
 
     def left_over(self) -> list[Tile]:

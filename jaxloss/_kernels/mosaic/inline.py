@@ -44,9 +44,7 @@ def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
         elif name in _STAND_INS:
             results = [_STAND_INS[name](*operands)]
         elif name == "div" and isinstance(equation.invars[1], Literal):
-            results = [
-                operands[0] * (1 / operands[1])
-            ]  # As XLA does. A division is ten times dearer.
+            results = [operands[0] * (1 / operands[1])]  # As XLA does: a division is dear.
         else:
             result = equation.primitive.bind(*operands, **equation.params)
             results = result if equation.primitive.multiple_results else [result]

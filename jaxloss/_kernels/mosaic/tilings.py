@@ -1,4 +1,4 @@
-"""Three ways to deal logits [A, classes, B] over the threads, as tiles of a few classes each.
+"""Ways to deal logits [A, classes, B] over the threads, as tiles of a few classes each.
 
 A vector access must be aligned, and no access may leave the array. So the tiles that do not fit
 overlap their neighbours: the sums leave the overlap out, and the gradient is stored twice there.
@@ -42,7 +42,7 @@ class Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """What the three ways share. `shape` is that of the logits, and `tile` that of a tile."""
+    """What all share. `shape` is that of the logits, and `tile` that of a tile."""
 
     shape: tuple[int, ...]
     dtype: np.dtype

@@ -19,14 +19,13 @@ from jaxloss._kernels.mosaic.launch import PART, block_index, is_interpreted
 
 _WORDS = 8
 
-# $0: the barrier. $1: the bytes that it awaits.
+# $0: the barrier.
 _OPEN = """{
 .reg .pred leads;
 .reg .b32 thread;
 mov.u32 thread, %tid.x;
 setp.eq.u32 leads, thread, 0;
 @leads mbarrier.init.shared::cta.b64 [$0], 1;
-@leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
 fence.mbarrier_init.release.cluster;
 barrier.cluster.arrive.relaxed.aligned;
 }"""
@@ -34,10 +33,13 @@ barrier.cluster.arrive.relaxed.aligned;
 # Thread n writes to block n. $0: the barrier. $1: this block's slot. $2: the number of blocks.
 _STORE = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
 _EXCHANGE = f"""{{
-.reg .pred sends, done;
-.reg .b32 thread, slot, signal;
+.reg .pred leads, sends, done;
+.reg .b32 thread, bytes, slot, signal;
 barrier.cluster.wait.aligned;
 mov.u32 thread, %tid.x;
+setp.eq.u32 leads, thread, 0;
+mul.lo.u32 bytes, $2, {4 * _WORDS};
+@leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], bytes;
 setp.lt.u32 sends, thread, $2;
 @sends mapa.shared::cluster.u32 signal, $0, thread;
 @sends mapa.shared::cluster.u32 slot, $1, thread;
@@ -69,7 +71,7 @@ def allocate(clusters: int, parts: int) -> tuple[Any, Post | None]:
 def prepare(post: Post | None) -> None:
     """Comes early in the kernel, so that all blocks are ready by the time of `gather`."""
     if post is not None and post.slots is not None:
-        _ptx(_OPEN, [post.barrier], [jnp.int32(4 * post.slots.size)])
+        _ptx(_OPEN, [post.barrier], [])
 
 
 def gather(tree: Any, result: Any, post: Post) -> list[Any]:

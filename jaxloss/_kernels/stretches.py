@@ -1,7 +1,8 @@
 """The softmax within spans, by a kernel that takes one stretch of the entries at a time.
 
-A span that lies within a stretch needs nothing else. For the two that may cross its ends, XLA
-first finds the totals. Both run the rules of `segment_softmax`, with stand-ins for `Segments`.
+A span that lies within a stretch needs nothing else. For the two that may cross its ends, another
+kernel first reduces the pieces, and `Segments` joins them. Both kernels run the rules of
+`segment_softmax`, with a stand-in for `Segments`.
 """
 
 import functools
@@ -90,15 +91,8 @@ def _in_kernel(
     ends: list[Ends] = []
     for total in rule.totals:
         kernel = functools.partial(_kernel, "end_pieces", rule)
-        pieces = defer(
-            implementation,
-            kernel,
-            Ends(*[(cuts.first, jnp.float32)] * 2),
-            entries,
-            scalars,
-            cuts,
-            ends,
-        )
+        wanted = Ends(*[(cuts.first, jnp.float32)] * 2)
+        pieces = defer(implementation, kernel, wanted, entries, scalars, cuts, ends)
         table = crossing.spread(getattr(crossing, total)(jnp.stack(pieces, 1).ravel()))
         ends.append(Ends(table[::2], table[1::2]))
     kernel = functools.partial(_kernel, "apply", rule)
@@ -142,21 +136,15 @@ def _softmax(implementation: str | None, x: Array, bounds: Any, offsets: Array) 
 def _forward(
     implementation: str | None, x: Array, bounds: Any, offsets: Array
 ) -> tuple[Array, Any]:
-    p = _over_spans(
-        implementation, Rule(_probabilities, ("max", "sum")), jnp.float32, (x,), bounds, offsets
-    )
+    rule = Rule(_probabilities, ("max", "sum"))
+    p = _over_spans(implementation, rule, jnp.float32, (x,), bounds, offsets)
     return p, (p, offsets, x[:0])
 
 
 def _backward(implementation: str | None, saved: Any, cotangent: Array) -> tuple[Array, None, None]:
     p, offsets, like = saved
-    return (
-        _over_spans(
-            implementation, Rule(_gradient, ("sum",)), like.dtype, (p, cotangent), (), offsets
-        ),
-        None,
-        None,
-    )
+    rule = Rule(_gradient, ("sum",))
+    return _over_spans(implementation, rule, like.dtype, (p, cotangent), (), offsets), None, None
 
 
 _softmax.defvjp(_forward, _backward)

@@ -24,9 +24,7 @@ def cannot_run(reason: str) -> ValueError:
 
 def gpu_generations() -> set[str]:
     """The compute capabilities of this process's GPUs."""
-    if jax.default_backend() != "gpu":
-        return set()
-    return {device.compute_capability for device in jax.local_devices()}
+    return {d.compute_capability for d in jax.local_devices() if hasattr(d, "compute_capability")}
 
 
 def use_kernel(

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 import jaxloss
 from jaxloss._kernels import choice
 from tests import oracle
-from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, place, problem
+from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, on_hopper, place, problem
 from tests.kernels.test_dense import BF16, F32, LARGE_SHAPES, SHAPES
 
 KERNEL = {"implementation": "mosaic_gpu"}
@@ -165,6 +165,11 @@ def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
             call()
     with jax.enable_x64(), pytest.raises(ValueError, match="got float64"):
         loss(np.ones((2, 3)), [0, 1])
+
+
+@pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")
+def test_a_real_gpu_is_recognised():
+    assert choice.gpu_generations() == {"9.0"}
 
 
 def test_a_cpu_loads_no_kernel():

@@ -20,6 +20,7 @@ from jaxloss._core.layout import mesh_of, on_mesh, shown_layout
 from jaxloss._core.mesh import sum_as, vary_alike
 from jaxloss._core.reduction import Rows, reduce_rows
 from jaxloss._core.targets import Targets
+from jaxloss._core.wanted import filled, perturbed
 from jaxloss._kernels import rows as kernel
 from jaxloss._kernels.choice import on_cuda
 from jaxloss._losses.dense import begin, conclude, dense_loss
@@ -59,8 +60,7 @@ def _loss(plan: Plan, inputs: Inputs) -> Any:
 
 
 def _forward(plan: Plan, given: Any) -> tuple[Any, Any]:
-    inputs = custom_vjp_primal_tree_values(given)
-    wanted = jax.tree.map(lambda x: x.value if x.perturbed else None, given)
+    inputs, wanted = custom_vjp_primal_tree_values(given), perturbed(given)
     result, (frame, sums, early) = _measure(plan, inputs, wanted.values is not None)
     return result, (inputs, wanted, frame, sums, early)
 
@@ -100,9 +100,8 @@ def _measure(plan: Plan, inputs: Inputs, with_gradient: bool) -> Any:
 
 def _others(inputs: Canonical, block: Block, plan: Plan) -> _Others:
     targets, mass = inputs.targets, None
-    zero = jnp.zeros_like(targets.kept, block.dtype)
     if block.class_weights is not None:
-        frame = Frame(zero, block.label, None, None)
+        frame = Frame(jnp.zeros_like(targets.kept, block.dtype), block.label, None, None)
         mass = with_pivot(Sums(), widened(block), frame, masked=False).pivot_mass
 
     def result(total: Array) -> Array:
@@ -138,10 +137,7 @@ def _pull_back(
     cotangent: Array,
 ) -> Inputs:
     def loss(wanted: Inputs) -> Array:
-        merged = jax.tree.map(
-            lambda x, other: other if x is None else x, wanted, inputs, is_leaf=lambda x: x is None
-        )
-        canonical, block = begin(merged, plan)
+        canonical, block = begin(filled(wanted, inputs), plan)
         return conclude(canonical, block, frame, statistics.recall(block, frame, sums), plan)[0]
 
     with on_mesh(mesh_of(inputs)):

@@ -13,7 +13,8 @@ from jax import Array, lax
 from jaxloss._core.block import keep
 from jaxloss._core.mesh import Axes, vary_alike, zeros_as
 from jaxloss._core.numerics import compute_type
-from jaxloss._schedules.tile import Extras, Operands, Tile, Work, only
+from jaxloss._core.wanted import only
+from jaxloss._schedules.tile import Extras, Operands, Tile, Work
 from jaxloss._schedules.tiling import Tiling
 
 

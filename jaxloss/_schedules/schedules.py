@@ -10,8 +10,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxloss._core.block import keep
 from jaxloss._core.layout import pad_to
 from jaxloss._core.mesh import sum_as, zeros_as
+from jaxloss._core.wanted import only, perturbed
 from jaxloss._schedules.loops import Backward, Masks, run_pass, scrub
-from jaxloss._schedules.tile import Operands, Tile, Work, only
+from jaxloss._schedules.tile import Operands, Tile, Work
 from jaxloss._schedules.tiling import Products, Tiling
 
 _FEATURE_ALIGNMENT = 8
@@ -56,8 +57,7 @@ def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, 
 
 def _unwrap(operands: Any, masks: Any) -> tuple[Operands, Masks, Operands]:
     """The arguments of a forward rule, and the operands whose gradient is wanted."""
-    wanted = jax.tree.map(lambda x: x.value if x.perturbed else None, operands)
-    return *custom_vjp_primal_tree_values((operands, masks)), wanted
+    return *custom_vjp_primal_tree_values((operands, masks)), perturbed(operands)
 
 
 def _instantiate(cotangent: Any) -> Any:

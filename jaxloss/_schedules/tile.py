@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._core.mesh import Axes
+from jaxloss._core.wanted import filled, only
 
 
 class Extras(NamedTuple):
@@ -76,19 +77,10 @@ def differentiate(
     """Outputs, notes, and gradients in the wanted extras and in `x`. No cotangent means ones."""
 
     def call(chosen: Extras, x: Any) -> tuple[Any, Any]:
-        extras = _by_leaf(lambda new, old: old if new is None else new, chosen, tile.extras)
+        extras = filled(chosen, tile.extras)
         return function(x, tile._replace(extras=extras))
 
     outputs, pull_back, notes = jax.vjp(call, only(wanted, tile.extras), x, has_aux=True)
     cotangent = jax.tree.map(jnp.ones_like, outputs) if cotangent is None else cotangent
     of_extras, of_x = pull_back(cotangent)
     return outputs, notes, of_extras, of_x
-
-
-def only(wanted: Any, tree: Any) -> Any:
-    """`tree`, with None wherever `wanted` has None."""
-    return _by_leaf(lambda flag, x: None if flag is None else x, wanted, tree)
-
-
-def _by_leaf(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
-    return jax.tree.map(function, first, second, is_leaf=lambda x: x is None)

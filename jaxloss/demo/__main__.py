@@ -1,13 +1,13 @@
 """Trains a small Flax language model on real text, with its vocabulary split over a mesh."""
 
 import argparse
-import importlib.util
 import sys
 from pathlib import Path
 
 import jax
 
 import jaxloss
+from jaxloss._extras import require
 from jaxloss.demo.text import TextError, default_text, read_text, tokenise
 
 
@@ -29,10 +29,9 @@ def main() -> None:
         parser.error(f"--steps must be positive, got {args.steps}")
     try:
         corpus = tokenise(default_text() if args.text is None else read_text(args.text))
-    except TextError as error:
+        require("the demo", "flax", "flax", "optax", "rich")
+    except (TextError, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
-    if not all(map(importlib.util.find_spec, ("flax", "optax", "rich"))):
-        sys.exit('error: the demo needs the flax extra; in the checkout, run pip install ".[flax]"')
 
     # Accelerators, where there are any, stay the default devices.
     if jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]

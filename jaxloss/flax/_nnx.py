@@ -1,0 +1,109 @@
+"""The head for Flax NNX."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.nn import initializers
+from jax.sharding import AbstractMesh, Mesh
+from jax.typing import DTypeLike
+
+from jaxloss.flax._head import Head, Weight
+from jaxloss.flax._placement import AxisName
+
+_LECUN_NORMAL = initializers.lecun_normal()
+
+
+class CrossEntropyHead(Head, nnx.Module):
+    """A final `nnx.Linear` fused with its cross entropy.
+
+    Its parameters are `kernel`, `[H, V]`, and `bias`, `[V]`. They are named, shaped and
+    initialised as in `nnx.Linear`, so each loads the other's checkpoints.
+
+    Args:
+        in_features: `H`, the width of the hidden states.
+        out_features: `V`, the number of classes with any padding.
+        tied: Whether to go without a kernel, and take an embedding table on each call. The table
+            stays where it is in the checkpoint.
+        use_bias: None gives a bias unless the head is tied.
+        dtype: The type of the matrix products. None promotes the hidden states and the
+            parameters, as Flax does. Logits, sums and the loss are at least float32.
+        param_dtype: The type of the parameters.
+        precision: That of the matrix products.
+        kernel_init: As in `nnx.Linear`, with or without `nnx.with_partitioning`.
+        bias_init: Likewise.
+        kernel_metadata: As in `nnx.Linear`, for instance `{"out_sharding": (None, "model")}`.
+        bias_metadata: Likewise.
+        num_classes: The number of real classes, if `out_features` is padded.
+        mesh: None takes that of `jax.set_mesh`, or the one that the arrays lie on.
+        vocab_axis_name: The mesh axes that split the classes. None follows the annotation of the
+            kernel or the table, except inside your own `shard_map`.
+        rngs: Needed if the head has parameters.
+
+    The other arguments are those of `jaxloss.linear_cross_entropy`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from flax import nnx
+        >>> from jaxloss.flax import CrossEntropyHead
+        >>> head = CrossEntropyHead(16, 1000, rngs=nnx.Rngs(0))
+        >>> hidden, labels = jnp.zeros((2, 3, 16)), jnp.array([[5, 7, -100], [1, 0, 999]])
+        >>> print(f"{head(hidden, labels):.4f}", head.logits(hidden).shape)
+        6.9078 (2, 3, 1000)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        tied: bool = False,
+        use_bias: bool | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
+        kernel_init: initializers.Initializer = _LECUN_NORMAL,
+        bias_init: initializers.Initializer = initializers.zeros,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
+        num_classes: int | None = None,
+        softcap: float | None = None,
+        ignore_index: int | None = -100,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        chunk_size: int | None = None,
+        schedule: str | None = None,
+        implementation: str | None = None,
+        mesh: Mesh | AbstractMesh | None = None,
+        vocab_axis_name: AxisName = None,
+        batch_axis_name: AxisName = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        def param(wanted: bool, init: Any, shape: tuple[int, ...], metadata: Any) -> Any:
+            if not wanted:
+                return nnx.data(None)
+            if rngs is None:
+                raise TypeError("CrossEntropyHead needs rngs= to initialise its parameters")
+            return nnx.Param(init(rngs.params(), shape, param_dtype), **(metadata or {}))
+
+        self.in_features, self.out_features, self.tied = in_features, out_features, tied
+        self.use_bias = not tied if use_bias is None else use_bias
+        self.kernel = param(not tied, kernel_init, (in_features, out_features), kernel_metadata)
+        self.bias = param(self.use_bias, bias_init, (out_features,), bias_metadata)
+        self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
+        self.num_classes, self.softcap = num_classes, softcap
+        self.ignore_index, self.label_smoothing, self.z_loss = ignore_index, label_smoothing, z_loss
+        self.chunk_size, self.schedule, self.implementation = chunk_size, schedule, implementation
+        self.mesh = mesh
+        self.vocab_axis_name, self.batch_axis_name = vocab_axis_name, batch_axis_name
+
+    def _parameters(self, hidden: Array, embedding: Any) -> tuple[Weight, Array | None, int]:
+        source = getattr(embedding, "embedding", embedding) if self.tied else self.kernel
+        weight = Weight(source)
+        if isinstance(source, nnx.Variable):
+            annotation = nnx.get_partition_spec(source).get_value()
+            weight = Weight(source[...], tuple(annotation), source.get_metadata().get("mesh"))
+        return weight, None if self.bias is None else self.bias[...], self.out_features

@@ -1,5 +1,8 @@
 """Cross-entropy losses for JAX: fast, lean in memory and never silently wrong."""
 
+import importlib
+from types import ModuleType
+
 from jaxloss._core.metrics import Metrics
 from jaxloss._losses.cross_entropy import cross_entropy, softmax_with_cross_entropy
 from jaxloss._losses.distillation import linear_distillation_loss
@@ -30,3 +33,10 @@ __all__ = [
     "sharded_cross_entropy",
     "softmax_with_cross_entropy",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `jaxloss.flax` and `jaxloss.compat` on first use."""
+    if name in ("compat", "flax"):
+        return importlib.import_module(f"jaxloss.{name}")
+    raise AttributeError(f"module 'jaxloss' has no attribute {name!r}")

@@ -4,11 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
-import matplotlib
-from matplotlib.figure import Figure
-
 from bench.harness import FLOOR, PORTABLE
 from bench.report import Record, check_format
+from jaxloss._extras import require
+
+require("bench.chart", "dev", "matplotlib")
+
+import matplotlib  # noqa: E402
+from matplotlib.figure import Figure  # noqa: E402
 
 _PEERS = (
     "optax",

@@ -21,6 +21,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 SLOW_TESTS = re.compile(
     r"meshes|kernels/|test_(bench|cost|transforms)\.py|test_the_sharding_table|test_training_lowers"
+    r"|_parity\.py|test_optax\.py::test_(transforms|integer_labels|soft_labels)"
     r"|test_cross_entropy\.py.*[\[-](sharded|lean)\b|[\[-](autodiff|sweep|mosaic_gpu)\b"
 )
 

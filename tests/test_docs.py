@@ -1,5 +1,6 @@
-"""The examples in the README and the manual run."""
+"""The examples in the README and the manual run, and the reference is complete."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -8,14 +9,28 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = ("usage", "performance", "sharding", "head", "kernels")
+MODULES = ("jaxloss", "jaxloss.flax", "jaxloss.compat.optax", "jaxloss.compat.paddle")
+EXAMPLES = {
+    page.stem: "\n".join(found)
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if (found := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+}
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+@pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
+    exec(EXAMPLES[page], {"__name__": page})
+
+
+def test_the_reference_has_every_public_name_with_an_example():
+    public = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in map(importlib.import_module, MODULES)
+        for name in module.__all__
+    }
+    page = (ROOT / "docs/reference.md").read_text("utf-8")
+    assert sorted(re.findall(r"^::: (\S+)", page, re.MULTILINE)) == sorted(public)
+    assert [name for name, value in public.items() if ">>>" not in value.__doc__] == []
 
 
 def test_the_sharding_table_is_what_compiles():

@@ -26,7 +26,7 @@ class Metrics:
             lowest index, in the input and in soft labels.
         invalid: The number of rows whose label is out of range and not ignored.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> _, first = jaxloss.cross_entropy([[0.0, 1.0]], [1], return_metrics=True)
         >>> _, second = jaxloss.cross_entropy([[0.0, 1.0]] * 3, [0] * 3, return_metrics=True)

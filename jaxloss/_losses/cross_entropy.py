@@ -78,7 +78,7 @@ def cross_entropy(
         TypeError, ValueError: For a wrong type, shape or option, or a concrete label outside
             `[0, C)`. A traced one makes the loss and its row's gradient NaN.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> loss = jaxloss.cross_entropy([[1.0, 2.0, 3.0], [9.0, 0.0, 0.0]], [2, -100])
         >>> print(f"{loss:.4f}")
@@ -120,7 +120,7 @@ def softmax_with_cross_entropy(
         `logits`, includes the soft-cap and temperature, and is differentiable. Ignored rows
         have one too; where it is undefined it is NaN, and their gradient stays 0.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> loss, softmax = jaxloss.softmax_with_cross_entropy([[0.0, 0.0]], [1])
         >>> print(f"{loss[0]:.4f}", softmax)

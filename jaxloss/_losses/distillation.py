@@ -65,7 +65,7 @@ def linear_distillation_loss(
 
     The other arguments and the result are those of `linear_cross_entropy`.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> loss = jaxloss.linear_distillation_loss([[1.0]], [[0.0, 0.0]], [[1.0]], [[0.0, 99.0]])
         >>> print(f"{loss:.4f}")

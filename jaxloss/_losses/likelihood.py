@@ -26,10 +26,13 @@ def cross_entropy_from_probs(
 ) -> Any:
     """Cross entropy on probabilities: `weights * -sum(w * q * log(probs))` for each row.
 
-    The probabilities are not renormalised. `log(0)` counts as -1e20, with gradient 0 there.
+    Args:
+        probs: Floating, of any shape, with the classes on `axis`. They are not renormalised.
+            `log(0)` counts as -1e20, with gradient 0 there.
+
     The other arguments, the result and the errors are those of `cross_entropy`.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> print(f"{jaxloss.cross_entropy_from_probs([[0.5, 0.0, 0.5]], [0]):.4f}")
         0.6931
@@ -58,11 +61,13 @@ def nll_loss(
 ) -> Any:
     """Negative log-likelihood: `weights * -sum(w * q * log_probs)` for each row.
 
-    The input may have any rank; pass `axis=1` for `[N, C, d1, ...]`. The total weight that a
-    mean divides by is `Metrics.weight_sum`. The other arguments, the result and the errors are
-    those of `cross_entropy`.
+    Args:
+        log_probs: Floating, of any shape; pass `axis=1` for `[N, C, d1, ...]`.
 
-    Example:
+    The other arguments, the result and the errors are those of `cross_entropy`. The total weight
+    that a mean divides by is `Metrics.weight_sum`.
+
+    Examples:
         >>> import jaxloss
         >>> loss, metrics = jaxloss.nll_loss(
         ...     [[-1.0, -2.0], [-3.0, -5.0]], [0, 1], class_weights=[1, 3], return_metrics=True

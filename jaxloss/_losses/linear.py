@@ -69,7 +69,7 @@ def linear_cross_entropy(
 
     The other arguments, the result and the errors are those of `cross_entropy`.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> table = [[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]]
         >>> print(f"{jaxloss.linear_cross_entropy([[1.0, 0.0]], table, [0]):.4f}")
@@ -113,7 +113,7 @@ def linear_log_probs(
         The log-probabilities in float32, shaped like `hidden` without its last dimension. With
         `return_entropy`, `(log_probs, entropy)`. Both are differentiable, and 0 where ignored.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> table = [[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]]
         >>> log_p, entropy = jaxloss.linear_log_probs([[0.0, 0.0]], table, [2], return_entropy=True)

@@ -34,6 +34,8 @@ def sequence_softmax(
 ) -> Array:
     """The softmax within each of several sequences that lie end to end along axis 0.
 
+        result[start:end] = softmax(x[start:end], axis=0)    for each sequence
+
     Args:
         x: `[T]`, `[T, 1]` or `[T, heads, ...]`. Trailing positions are normalised separately.
         offsets: `B + 1` ascending integers; sequence `i` is `x[offsets[i]:offsets[i + 1]]`.
@@ -51,7 +53,7 @@ def sequence_softmax(
         ValueError: If concrete offsets decrease or leave `[0, T]`. Traced ones make the whole
             result and its gradient NaN.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> print(jaxloss.sequence_softmax([3.0, 3.0, 7.0, 9.0], lengths=[2, 0, 1]))
         [0.5 0.5 1.  0. ]
@@ -82,6 +84,8 @@ def segment_softmax(
 ) -> Array:
     """The softmax over the entries along axis 0 that share a segment id.
 
+        result[i] = exp(x[i]) / sum(exp(x[segment_ids == segment_ids[i]]), axis=0)
+
     Args:
         x: `[T]`, `[T, 1]` or `[T, heads, ...]`. Trailing positions are normalised separately.
         segment_ids: `[T]` integers in any order. Ids outside `[0, num_segments)` are padding.
@@ -96,7 +100,7 @@ def segment_softmax(
         Probabilities with the shape and type of `x`. Padding, masked entries and segments
         that are all -inf get probability 0 and gradient 0, whatever they hold.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> print(jaxloss.segment_softmax([1.0, 200.0, 1.0, 5.0], [0, 2, 0, -1], 3))
         [0.5 1.  0.5 0. ]
@@ -118,9 +122,15 @@ def segment_log_softmax(
 ) -> Array:
     """The logarithm of `segment_softmax`, accurate near 0 and far below it.
 
-    What has probability 0 there gets -inf here, and gradient 0.
+        result[i] = x[i] - logsumexp(x[segment_ids == segment_ids[i]], axis=0)
 
-    Example:
+    The arguments are those of `segment_softmax`.
+
+    Returns:
+        Log-probabilities with the shape and type of `x`. What has probability 0 there gets -inf
+        here, and gradient 0.
+
+    Examples:
         >>> import jaxloss
         >>> print(jaxloss.segment_log_softmax([0.0, 200.0, 5.0], [0, 0, -1], 1))
         [-200.    0.  -inf]
@@ -160,7 +170,7 @@ def segment_cross_entropy(
         ValueError: For a concrete negative label. A traced one makes its segment's loss and
             gradient NaN.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> loss = jaxloss.segment_cross_entropy([0.0, 0.0, 4.0], [1, 0, 0], [0, 0, 1], 2)
         >>> print(f"{loss:.4f}")

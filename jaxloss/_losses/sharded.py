@@ -65,7 +65,7 @@ def sharded_cross_entropy(
     Returns:
         The loss, followed in a tuple by the softmax and the metrics if they were asked for.
 
-    Example:
+    Examples:
         >>> import jax, jaxloss
         >>> mesh = jax.make_mesh((jax.device_count(),), ("model",))
         >>> loss = jaxloss.sharded_cross_entropy([[0.0, 1.0, 2.0, 5.0]], [0], mesh=mesh)

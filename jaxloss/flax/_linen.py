@@ -25,7 +25,7 @@ class LinenCrossEntropyHead(Head, nn.Module):
 
     The other fields, and the methods, are those of `CrossEntropyHead`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp
         >>> from jaxloss.flax import LinenCrossEntropyHead
         >>> head = LinenCrossEntropyHead(1000)

@@ -23,7 +23,7 @@ class CrossEntropyMetric(nnx.Metric):
         quantity: `"loss"`, `"accuracy"`, `"perplexity"`, or a field of `Metrics`.
         argname: The keyword under which `update` gets a step's `Metrics`.
 
-    Example:
+    Examples:
         >>> import jaxloss
         >>> from flax import nnx
         >>> from jaxloss.flax import CrossEntropyMetric

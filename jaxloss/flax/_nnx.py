@@ -45,7 +45,7 @@ class CrossEntropyHead(Head, nnx.Module):
 
     The other arguments are those of `jaxloss.linear_cross_entropy`.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> from flax import nnx
         >>> from jaxloss.flax import CrossEntropyHead

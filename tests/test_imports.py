@@ -1,0 +1,45 @@
+"""What importing jaxloss brings with it, and what its adapters may import."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxloss
+
+
+def run(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+
+def test_adapters_load_on_first_use():
+    result = run(
+        "import sys, jaxloss\n"
+        "assert not {'flax', 'optax', 'jaxloss.compat'} & set(sys.modules)\n"
+        "jaxloss.compat.optax.softmax_cross_entropy, jaxloss.compat.paddle.nll_loss\n"
+        "assert not {'flax', 'optax', 'paddle'} & set(sys.modules)\n"
+        "jaxloss.flax.CrossEntropyHead"
+    )
+    assert result.returncode == 0, result.stderr
+    assert not hasattr(jaxloss, "torch")
+
+
+def test_a_missing_extra_is_named():
+    result = run("import sys; sys.modules['flax'] = None; import jaxloss.flax")
+    assert 'pip install ".[flax]"' in result.stderr.splitlines()[-1]
+
+
+def imports(folder):
+    for path in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from (prefix + alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("adapter", ["compat", "flax", "demo"])
+def test_adapters_use_the_public_functions_only(adapter):
+    names = set(imports(Path(jaxloss.__file__).parent / adapter))
+    assert {name for name in names if name.startswith("jaxloss._")} <= {"jaxloss._extras.require"}

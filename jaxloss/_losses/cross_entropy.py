@@ -71,8 +71,8 @@ def cross_entropy(
             fastest.
 
     Returns:
-        The loss in float32 (float64 for float64 logits): a scalar, or for `"none"` the shape
-        of `logits` without the class axis. With `return_metrics`, `(loss, metrics)`.
+        The loss in float32, or float64 for float64 logits. It is a scalar, or for `"none"` has the
+        shape of `logits` without the class axis. With `return_metrics`, `(loss, metrics)`.
 
     Raises:
         TypeError, ValueError: For a wrong type, shape or option, or a concrete label outside

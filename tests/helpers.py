@@ -93,7 +93,7 @@ def head_problem(batch, features, width, classes=None, dtype=np.float32, seed=0)
 
 def near(got, want, bound=1e-5):
     """`close` for sums that may cancel: the bound is relative to the largest entry."""
-    close(got, want, rtol=0, atol=bound * np.abs(want).max())
+    close(got, want, rtol=0, atol=bound * np.abs(want).max(where=np.isfinite(want), initial=0))
 
 
 def every_option(batch, width, classes=None):

@@ -14,10 +14,12 @@ def run(script):
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 
 
-def test_adapters_load_on_first_use():
+def test_import_changes_nothing_and_adapters_load_on_first_use():
     result = run(
-        "import sys, jaxloss\n"
-        "assert not {'flax', 'optax', 'jaxloss.compat'} & set(sys.modules)\n"
+        "import sys, jax; before = dict(jax.config.values); import jaxloss\n"
+        "assert not {'flax', 'optax', 'rich', 'jaxloss.compat'} & set(sys.modules)\n"
+        "assert before.items() <= jax.config.values.items()\n"
+        "jax.config.update('jax_num_cpu_devices', 2)\n"  # Fails once a back end has started.
         "jaxloss.compat.optax.softmax_cross_entropy, jaxloss.compat.paddle.nll_loss\n"
         "assert not {'flax', 'optax', 'paddle'} & set(sys.modules)\n"
         "jaxloss.flax.CrossEntropyHead"

@@ -188,8 +188,9 @@ def _mask(where: Any, shape: tuple[int, ...], axes: _Axes) -> Any:
     if where.ndim <= len(shape) - len(axes) and where.ndim != len(shape):
         batch = iter(_with_rank(where, len(shape) - len(axes)).shape)
         where = where.reshape([1 if i in axes else next(batch) for i in range(len(shape))])
-    sizes = zip(where.shape, shape, strict=False)
-    if where.ndim != len(shape) or any(have not in (1, want) for have, want in sizes):
+    sizes = enumerate(zip(where.shape, shape, strict=False))
+    fits = (have in (1, want) or (want == 1 and i not in axes) for i, (have, want) in sizes)
+    if where.ndim != len(shape) or not all(fits):
         raise ValueError(
             f"where {given.shape} must broadcast to logits {shape}, with or without the class axis"
         )

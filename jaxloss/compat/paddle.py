@@ -26,6 +26,7 @@ _WORDS = {
     r"pass mask= or ": "",
     r"; pass the rows to keep as mask=": "",
     r"\. If these are lengths.*": ". If these are lengths, pass their running sum, from 0",
+    r"on global arrays leave it out.*": "put global arrays on the mesh, or use jax.set_mesh",
     r"\bclass_weights\b": "weight",
     r"\bvocab_axis_name\b": "group",
     r"^(logits|probs|log_probs|x) must": "the input must",
@@ -186,6 +187,8 @@ def c_softmax_with_cross_entropy(
         if set(names) & (set(mesh.axis_names) - set(mesh.manual_axes)):
             function, names = jaxloss.sharded_cross_entropy, ()
             options.update(mesh=mesh, return_softmax=return_softmax)
+        elif clip is not None:  # The loss names a group that is not bound, where the clip cannot.
+            jax.eval_shape(lambda: function(logits, label, **options))
         return _by_row(function, logits, _clipped(logits, clip, -1, True, names), label, options)
 
 

@@ -16,6 +16,7 @@ class Weight(NamedTuple):
     array: Any
     annotation: tuple[AxisName, ...] = ()  # The mesh axes of each dimension.
     mesh: Any = None  # If the annotation names one.
+    dtype: Any = None  # That of the products, if a tied table's module sets it.
 
 
 class Head:
@@ -43,7 +44,7 @@ class Head:
     def __call__(
         self,
         hidden: Any,
-        labels: Any,
+        labels: Any = None,
         *,
         embedding: Any = None,
         mask: Any = None,
@@ -68,6 +69,11 @@ class Head:
 
         The other arguments and the result are those of `jaxloss.linear_cross_entropy`.
         """
+        if labels is None:
+            raise TypeError(
+                f"{type(self).__name__} gives the loss, and needs labels; "
+                "for the logits, call its logits method"
+            )
         hidden, weight, options = self._operands(hidden, embedding)
         return jaxloss.linear_cross_entropy(
             hidden,
@@ -150,6 +156,11 @@ class Head:
                 f"got {hidden.dtype} {hidden.shape}"
             )
         weight, bias, classes = self._parameters(hidden, embedding)
+        if not hasattr(weight.array, "shape"):
+            raise TypeError(
+                f"{name}: embedding must be an Embed module or its [V, H] table, "
+                f"got {type(embedding).__name__}"
+            )
         array, axis = jnp.asarray(weight.array), 0 if self.tied else 1
         options = placement(
             weight.mesh if self.mesh is None else self.mesh,
@@ -160,7 +171,7 @@ class Head:
         )
         self._check_sizes(hidden, array, classes, _bound_vocab_axes(options))
 
-        dtype = self.dtype
+        dtype = weight.dtype if self.dtype is None else self.dtype
         if dtype is None:
             dtype = jnp.result_type(*(x for x in (hidden, array, bias) if x is not None))
         options.update(

@@ -72,6 +72,7 @@ class LinenCrossEntropyHead(Head, nn.Module):
         elif isinstance(embedding, nn.Embed):
             table = embedding.embedding
             weight = _annotated(table, _box_of(embedding.embedding_init, table.shape))
+            weight = weight._replace(dtype=embedding.dtype)
         else:
             weight = _annotated(nn.unbox(embedding), embedding)
         bias = None
@@ -82,7 +83,10 @@ class LinenCrossEntropyHead(Head, nn.Module):
 
 def _box_of(init: Any, shape: tuple[int, ...]) -> Any:
     """Parameters often come unboxed, but their initialiser still has the annotation."""
-    return jax.eval_shape(lambda: init(jax.random.key(0), shape, jnp.float32))
+    try:
+        return jax.eval_shape(lambda: init(jax.random.key(0), shape, jnp.float32))
+    except jax.errors.JAXTypeError:  # It needs a concrete key, as one built on NumPy does.
+        return None
 
 
 def _annotated(array: Any, box: Any) -> Weight:

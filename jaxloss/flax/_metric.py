@@ -18,6 +18,7 @@ class CrossEntropyMetric(nnx.Metric):
     """One quantity of `jaxloss.Metrics` over many steps, for use in `nnx.MultiMetric`.
 
     Every token weighs alike, whereas `nnx.metrics.Average` of the loss weighs every step alike.
+    The totals are float32 unless x64 is on, so `reset` it well before a million steps.
 
     Args:
         quantity: `"loss"`, `"accuracy"`, `"perplexity"`, or a field of `Metrics`.

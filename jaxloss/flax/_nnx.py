@@ -29,8 +29,9 @@ class CrossEntropyHead(Head, nnx.Module):
         tied: Whether to go without a kernel, and take an embedding table on each call. The table
             stays where it is in the checkpoint.
         use_bias: None gives a bias unless the head is tied.
-        dtype: The type of the matrix products. None promotes the hidden states and the
-            parameters, as Flax does. Logits, sums and the loss are at least float32.
+        dtype: The type of the matrix products. None takes that of a tied `Embed` module, or
+            promotes the hidden states and the parameters, as Flax does. Logits, sums and the loss
+            are at least float32.
         param_dtype: The type of the parameters.
         precision: That of the matrix products.
         kernel_init: As in `nnx.Linear`, with or without `nnx.with_partitioning`.
@@ -106,4 +107,6 @@ class CrossEntropyHead(Head, nnx.Module):
         if isinstance(source, nnx.Variable):
             annotation = nnx.get_partition_spec(source).get_value()
             weight = Weight(source[...], tuple(annotation), source.get_metadata().get("mesh"))
+        if isinstance(embedding, nnx.Embed):
+            weight = weight._replace(dtype=embedding.dtype)
         return weight, None if self.bias is None else self.bias[...], self.out_features

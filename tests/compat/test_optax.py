@@ -123,6 +123,10 @@ def test_broadcasting(name, logits, labels):
         agree(name, problem(logits)[0], np.asarray(y, np.int32 if name == INTEGER else np.float32))
 
 
+def test_where_may_have_more_rows_than_the_logits():
+    agree(INTEGER, problem((1, 8))[0], np.arange(4), where=np.array([True, False, True, True]))
+
+
 def test_a_mask_of_classes_for_all_rows():
     x, y = problem(SHAPE)
     agree(INTEGER, x, y, where=np.array([[[True, True, False, True, False]]]))
@@ -162,6 +166,9 @@ TRANSFORMS = {
     "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
     "per example": lambda f: jax.vmap(jax.grad(f)),
     "vmap inside": lambda f: jax.grad(lambda x, y: jax.vmap(f, (None, 0))(x[0], y).sum()),
+    "hessian of a scan": lambda f: jax.hessian(
+        lambda x, y: jax.lax.map(lambda a: f(*a), (x, y)).sum()
+    ),
     "scan": lambda f: jax.grad(lambda x, y: jax.lax.map(lambda a: f(*a), (x, y)).sum()),
 }
 
@@ -328,3 +335,31 @@ def test_a_single_logit_does_not_broadcast_over_classes():
     assert not optax.softmax_cross_entropy(x, y).any()
     with pytest.raises(ValueError, match="must broadcast to logits"):
         soft(x, y)
+
+
+def test_padding_that_is_masked_afterwards_has_a_nan_gradient():
+    def step(function):
+        def loss(x, y):
+            return jnp.where(y >= 0, function(x, y), 0).sum()
+
+        return jax.jit(jax.grad(loss))(f32([[1, 2], [3, 4]]), np.array([-1, 1]))[0]
+
+    got, theirs = map(step, both(INTEGER))
+    assert np.isnan(got).all() and not theirs.any()
+
+
+def test_infinite_and_float8_logits():
+    got, theirs = (f(f32([INF, 0]), np.int32(1)) for f in both(INTEGER))
+    assert np.isnan(got) and theirs == INF
+    x = jnp.zeros(2, jnp.float8_e4m3fn)
+    assert optax.softmax_cross_entropy_with_integer_labels(x, np.int32(1)).dtype == x.dtype
+    with pytest.raises(TypeError, match="got float8"):
+        integer(x, 1)
+
+
+def test_a_short_where_masks_rows_only():
+    (x, y), where = problem((3, 3, 3), 1), np.array([True, False, True])
+    with jax.numpy_rank_promotion("allow"):
+        got, theirs = (f(x, y, axis=1, where=where) for f in both(INTEGER))
+    close(got, integer(x, y, axis=1) * where[None])
+    assert not np.allclose(got, theirs, 1e-3)

@@ -57,8 +57,9 @@ def test_a_shard_map_needs_a_group():
     x, y = problem((2, 8))
     with pytest.raises(ValueError, match=r"pass group=\(\)"):
         on_shards(cpu_mesh())(x, y)
-    with pytest.raises(ValueError, match="group"):
-        paddle.c_softmax_with_cross_entropy(x, y, "model")
+    for clip in (None, 64):
+        with pytest.raises(ValueError, match=r"group.*jax\.set_mesh"):
+            paddle.c_softmax_with_cross_entropy(x, y, "model", clip=clip)
     close(
         paddle.c_softmax_with_cross_entropy(x, y),
         oracle.dense(x, y, reduction="none").loss[:, None],

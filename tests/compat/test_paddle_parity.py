@@ -105,6 +105,25 @@ DIFFERENT = {
         0.50760596,
         False,
     ),
+    "a smoothed mean with a void label": (
+        (ROW, np.array([2]), {"label_smoothing": 0.1, "ignore_index": 255}),
+        0.50760596,
+        False,
+    ),
+    "class weights on an inner axis": (
+        (
+            f32([[[0, 0], [0, 4]]]),
+            f32([[[1, 1], [0, 0]]]),
+            {"soft_label": True, "axis": 1, "weight": f32([1, 3])},
+        ),
+        2.3556485,
+        False,
+    ),
+    "a probability of zero": (
+        (f32([[0, 1]]), np.array([0]), {"use_softmax": False}),
+        [[0, 0]],
+        True,
+    ),
     "soft labels of any mass": (
         (ROW, f32([[1, 0, 1]]), {"soft_label": True}),
         [[-0.8199389, 0.4894569, 0.3304819]],
@@ -115,6 +134,7 @@ DIFFERENT = {
 }
 OTHERS = {
     "overflow": ("sequence_softmax", f32([1000, 1001]), [[0, 2]], {}),
+    "soft and ignored": ("cross_entropy", ROW, ROW / 6, {"soft_label": True, "ignore_index": 0}),
     "floating indices": ("cross_entropy", ROW, f32([2]), {}),
     "sharded": (
         "softmax_with_cross_entropy",
@@ -196,6 +216,12 @@ def test_floating_class_indices_are_refused(paddle):
     assert "GradCPUKernel" in paddle["floating indices"]  # It fails only in the backward pass.
     with pytest.raises(TypeError, match="cast class indices"):
         answer(*OTHERS["floating indices"])
+
+
+def test_soft_labels_take_no_class_to_ignore(paddle):
+    assert not isinstance(paddle["soft and ignored"], str)
+    with pytest.raises(ValueError, match="cannot apply to soft labels"):
+        answer(*OTHERS["soft and ignored"])
 
 
 def test_signatures():

@@ -139,6 +139,29 @@ def test_mixed_precision(make):
     close(loss(OWN, half), oracle.dense(half.astype(float) @ TABLE.T + BIAS, LABELS).loss)
 
 
+def test_a_tied_head_takes_the_type_of_its_embed_module():
+    embed = nnx.Embed(CLASSES, FEATURES, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    table = embed.embedding[...]
+    linen = nn.Embed(CLASSES, FEATURES, dtype=jnp.bfloat16).bind({"params": {"embedding": table}})
+    want = HIDDEN.astype(jnp.bfloat16).astype(float) @ oracle.wide(table.astype(jnp.bfloat16)).T
+    for make, module in ((nnx_head, embed), (linen_head, linen)):
+        close(make({}, FEATURES, CLASSES, tied=True).logits(HIDDEN, embedding=module), want)
+
+
+def test_an_initialiser_that_needs_a_concrete_key():
+    def init(key, shape, dtype):
+        return np.random.default_rng(np.asarray(jax.random.key_data(key))).random(shape, "float32")
+
+    variables = LinenCrossEntropyHead(3, kernel_init=init).init(jax.random.key(0), [[1.0]], [0])
+    assert variables["params"]["kernel"].shape == (1, 3)
+
+
+@makers
+def test_a_call_without_labels_points_to_the_logits(make):
+    with pytest.raises(TypeError, match=r"CrossEntropyHead gives the loss.*its logits method"):
+        make(OWN, FEATURES, CLASSES)(HIDDEN)
+
+
 def test_parameter_type():
     head = CrossEntropyHead(FEATURES, CLASSES, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     linen = LinenCrossEntropyHead(CLASSES, param_dtype=jnp.bfloat16)
@@ -221,11 +244,12 @@ def test_metrics_weigh_tokens_and_take_stacks():
         ({}, {"embedding": TABLE}, TypeError, "set tied=True"),
         ({"tied": True}, {"embedding": TABLE.T}, ValueError, r"embedding to be \(20, 8\)"),
         ({"tied": True}, {"embedding": TABLE[:19]}, ValueError, r"got \(19, 8\)"),
+        ({"tied": True}, {"embedding": {"embedding": TABLE}}, TypeError, "Embed module.*got dict"),
         ({}, {"hidden": LABELS}, TypeError, "floating hidden states"),
         ({"num_classes": 21}, {}, ValueError, "num_classes must lie"),
         ({"softcap": 0}, {}, ValueError, "softcap must be"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_arguments(make, options, call, error, message):
     head = make({} if options.get("tied") else OWN, FEATURES, CLASSES, **options)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Frame, Sums, keep
+from jaxloss._core.borrow import borrow_derivative
 from jaxloss._core.gpu import gradient, sweep
 from jaxloss._core.layout import Parts, follow, shown_layout
 from jaxloss._core.mesh import vary_alike
@@ -65,7 +66,7 @@ def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sum
 
 def attach(block: Block, frame: Frame, sums: Sums) -> Sums:
     """`sums`, found elsewhere for a block on one device, with the derivative of the definition."""
-    return _with_jvp(1, vary_alike(block), frame, sums)
+    return borrow_derivative(sums, functools.partial(_definition, 1), frame, vary_alike(block))
 
 
 def recall(block: Block, frame: Frame, sums: Sums) -> Sums:
@@ -115,7 +116,7 @@ def _two_passes(parts: Parts, block: Block) -> tuple[Frame, Sums]:
 
 
 def _definition(parts: Parts, frame: Frame, block: Block) -> Sums:
-    return blocks.block_sums(block, frame, masked=parts != 1)
+    return blocks.block_sums(block, lax.stop_gradient(frame), masked=parts != 1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -125,7 +126,9 @@ def _with_vjp(parts: Parts, block: Block, frame: Frame, sums: Sums) -> Sums:
 
 
 def _forward(parts: Parts, block: Block, frame: Frame, sums: Sums) -> tuple[Sums, Any]:
-    return _with_jvp(parts, block, frame, sums), (block, frame)
+    # Second derivatives differentiate this rule, where the sums would look constant.
+    sums = borrow_derivative(sums, functools.partial(_definition, parts), frame, block)
+    return sums, (block, frame)
 
 
 def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, None]:
@@ -152,16 +155,3 @@ def _values_gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) 
 
 
 _with_vjp.defvjp(_forward, _backward)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_jvp(parts: Parts, block: Block, frame: Frame, sums: Sums) -> Sums:
-    """Second derivatives differentiate the forward rule, where the sums would look constant."""
-    return sums
-
-
-@_with_jvp.defjvp
-def _tangent(parts: Parts, primals: tuple[Block, Frame, Sums], tangents: Any) -> tuple[Sums, Sums]:
-    block, frame, sums = primals
-    _, tangent = jax.jvp(functools.partial(_definition, parts, frame), (block,), (tangents[0],))
-    return _with_jvp(parts, block, frame, sums), tangent

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._core import checks, statistics
 from jaxloss._core.block import Block, Frame, Sums, keep, widened, with_pivot
+from jaxloss._core.borrow import borrow_derivative
 from jaxloss._core.layout import mesh_of, on_mesh, shown_layout
 from jaxloss._core.mesh import sum_as, vary_alike
 from jaxloss._core.reduction import Rows, reduce_rows
@@ -145,16 +146,7 @@ def _pull_back(
         if early is None:
             return gradient
         late = gradient.values
-        values = _in_place_of(sum_as(early, late), late, plan.implementation)
-        return gradient._replace(values=values)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _in_place_of(early: Array, late: Array, implementation: str | None) -> Array:
-    """The kernel's gradient, with the derivative of XLA's, which only a Hessian then computes."""
-    return on_cuda(implementation, lambda: early, lambda: late)
-
-
-@_in_place_of.defjvp
-def _late_tangent(implementation: str | None, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _in_place_of(primals[0], primals[1], implementation), tangents[1]
+        summed = sum_as(early, late)
+        values = on_cuda(plan.implementation, lambda: summed, lambda: late)
+        # The kernel's gradient, with the derivative of XLA's, which only a Hessian then computes.
+        return gradient._replace(values=borrow_derivative(values, lambda x: x, late))

@@ -16,6 +16,7 @@ Scalar: TypeAlias = Any
 """A number or a 0-d array, which may be traced."""
 
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+MOST_ALONG_AXIS = 2**30  # Positions are int32, with room for padding and for marks out of range.
 
 
 @contextlib.contextmanager
@@ -102,8 +103,9 @@ def mask_array(value: ArrayInput) -> Any:
 
 def saturate(indices: Any, high: int) -> Any:
     """Integers of any width as int32, with negative ones at -1 and large ones at `high`."""
-    xp = np if isinstance(indices, np.ndarray) else jnp
-    capped = xp.minimum(indices, indices.dtype.type(min(high, jnp.iinfo(indices.dtype).max)))
+    xp = np if isinstance(indices, np.ndarray) and isinstance(high, int) else jnp
+    high = jax.core.min_dim(high, min(jnp.iinfo(indices.dtype).max, 2**31 - 1))
+    capped = xp.minimum(indices, xp.asarray(high, indices.dtype))
     return xp.where(indices < 0, np.int32(-1), capped.astype(np.int32))
 
 
@@ -132,6 +134,12 @@ def static_int(name: str, value: Any) -> int:
     raise TypeError(
         f"{name} must be a Python integer, got {value!r}; under jit, make it a static argument"
     )
+
+
+def check_size(what: str, size: Any) -> None:
+    """Raises past the limit of one axis. A symbolic size, from `jax.export`, cannot be checked."""
+    if isinstance(size, int) and size > MOST_ALONG_AXIS:
+        raise ValueError(f"there may be 2**30 {what}, got {size}; split the call")
 
 
 def one_of(name: str, value: Any, choices: Sequence[str | None]) -> None:
@@ -165,3 +173,9 @@ def scalar(name: str, value: Scalar | None, *, off: float | None = None) -> Any:
     if not allowed(float(known)):
         raise ValueError(f"{name} must be {wanted}, got {known}")
     return None if float(known) == off else float(known)
+
+
+def past_the_guard(number: Any) -> Any:
+    """An option as `jit` may take it. Under a transfer guard, a float needs an explicit copy."""
+    guarded = jax.transfer_guard_host_to_device.value not in (None, "allow")
+    return jax.device_put(number) if guarded and isinstance(number, float) else number

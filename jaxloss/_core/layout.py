@@ -91,8 +91,11 @@ def shown_layout(x: Any) -> Layout:
 
 
 def shown_sharding(x: Array) -> NamedSharding | None:
-    """The `out_sharding` for a result laid out as `x` is; None unless Explicit axes split it."""
-    return jax.typeof(x).sharding if any(shown_layout(x)) else None
+    """The `out_sharding` for a result laid out as `x` is; None without Explicit axes.
+
+    One that splits no dimension of `x` may still split an axis that `vmap` hides.
+    """
+    return jax.typeof(x).sharding if axes_of(mesh_of(x), AxisType.Explicit) else None
 
 
 def may_be_split(x: Array, axis: int) -> bool:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloss._core.checks import MOST_ALONG_AXIS
 from jaxloss._core.mesh import Axes, shard_start
 from jaxloss._core.parts import Part
 
@@ -104,8 +105,14 @@ def from_offsets(offsets: Array, size: int, part: Part) -> Segments:
 
 def _group(ids: Array, count: int, part: Part, are_sorted: bool) -> Segments:
     # The compiler would gather split entries to cut them into blocks. Slots need no cut.
-    dealt = ids.shape[0] >= _BLOCK if part.hidden else not are_sorted and ids.shape[0] > _SLOT
-    return Segments(ids, _make_slots(ids, count) if dealt and count else None, count, part.axes)
+    size = _at_most(ids.shape[0])
+    dealt = count != 0 and (size >= _BLOCK if part.hidden else not are_sorted and size > _SLOT)
+    return Segments(ids, _make_slots(ids, count) if dealt else None, count, part.axes)
+
+
+def _at_most(size: Any) -> int:
+    """`size`, or the largest that a symbolic one may stand for."""
+    return size if isinstance(size, int) else MOST_ALONG_AXIS
 
 
 def _look_up(table: Array, ids: Array) -> Array:
@@ -124,7 +131,7 @@ def _run_numbers(starts: Array, size: int) -> Array:
     The starts become one bit each, so the running count is a short scan over words and a
     population count, which XLA fuses into its consumers. Negative starts are skipped.
     """
-    words = as_bits(starts, _BLOCK, -(-size // _BLOCK))
+    words = as_bits(starts, _BLOCK, (size + _BLOCK - 1) // _BLOCK)
     counts = lax.population_count(words).astype(jnp.int32)
     before = jnp.cumsum(counts, dtype=jnp.int32) - counts
     word, bit = divmod(jnp.arange(size, dtype=jnp.uint32), np.uint32(_BLOCK))
@@ -139,22 +146,22 @@ def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Arr
     as one entry. Only the others are scattered: with sorted ids, under a block's worth for
     each segment and level.
     """
-    table = None
+    table, most = None, _at_most(x.shape[0])
     while True:
-        size = x.shape[0]
-        whole = size - size % _BLOCK
-        direct = ids[whole:]
-        if whole:
-            block_ids = ids[:whole].reshape(-1, _BLOCK)
+        count_of_blocks, most = x.shape[0] // _BLOCK, most // _BLOCK
+        whole = count_of_blocks * _BLOCK if most else 0
+        direct = lax.slice_in_dim(ids, whole, None)
+        if most:
+            block_ids = lax.slice_in_dim(ids, 0, whole).reshape(count_of_blocks, _BLOCK)
             joins = block_ids == block_ids[:, :1]
             direct = jnp.concatenate([jnp.where(joins, count, block_ids).reshape(whole), direct])
         if table is None:
             table = operation.segment(x, direct, count)
         else:
             table = getattr(table.at[direct], operation.update)(x, mode="drop")
-        if whole == 0:
+        if not most:
             return table
-        blocks = x[:whole].reshape(whole // _BLOCK, _BLOCK, *x.shape[1:])
+        blocks = lax.slice_in_dim(x, 0, whole).reshape(count_of_blocks, _BLOCK, *x.shape[1:])
         blocks = jnp.where(leading(joins, blocks.ndim), blocks, operation.unit)
         x, ids = operation.dense(blocks, axis=1).astype(x.dtype), block_ids[:, 0]
 

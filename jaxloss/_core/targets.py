@@ -90,7 +90,7 @@ def narrow(labels: Any, ignore_index: int | None, classes: int) -> tuple[Any, in
 
 
 def make_targets(
-    labels: Array,
+    labels: Array | None,
     mask: Array | None,
     weights: Array | None,
     *,
@@ -107,6 +107,7 @@ def make_targets(
         return follow(jnp.expand_dims(jnp.broadcast_to(x, batch), axis), values)
 
     kept = per_row(jnp.asarray(True) if mask is None else mask.astype(bool))
+    labels = jnp.int32(0) if labels is None else labels
     if checks.is_integer(labels):
         labels = per_row(labels)
         kept &= ~_ignored(labels, ignore_index)

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Form, Frame, Peak, Sums, keep
+from jaxloss._core.checks import MOST_ALONG_AXIS
 from jaxloss._core.segments import leading
 from jaxloss._core.shards import Route
 from jaxloss._kernels.choice import THREADS, defer, on_cuda, use_kernel
@@ -50,6 +51,8 @@ def takes(implementation: str | None, logits: Any, axis: int, soft: bool, by_cla
         lack = "takes class indices, not soft labels"
     elif by_class:
         lack = "takes class_weights or label_smoothing, but not both"
+    elif isinstance(logits.size, int) and logits.size > MOST_ALONG_AXIS * logits.shape[axis]:
+        lack = "takes at most 2**30 rows"
     return use_kernel(implementation, logits, lack, lambda: _is_faster(logits.shape, axis))
 
 

@@ -1,6 +1,7 @@
 """Checks the arguments of the fused head, and splits them into arrays and a static plan."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -74,9 +75,9 @@ def prepare_head(
             f"bias must have shape ({width},) for weight {weight.shape}, got {bias.shape}"
         )
 
-    if len(pairs) > 1:
-        labels = np.zeros(hidden.shape[:-1], np.int32)  # A teacher takes their place.
-    labels = _check_labels(labels, hidden)
+    checks.check_size("tokens", math.prod(hidden.shape[:-1]))
+    if len(pairs) == 1:
+        labels = _check_labels(labels, hidden)
     names: Any = {"vocab_axis_name": vocab_axis_name, "batch_axis_name": batch_axis_name}
     named: Any = [None, None]
     if mesh is not None:

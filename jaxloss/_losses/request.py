@@ -76,7 +76,10 @@ def prepare(
     implementation: str | None = None,
     head: tuple[Any, int] | None = None,
 ) -> tuple[Inputs, Plan]:
-    """With `head`, a weight and its number of classes, `values` are the hidden states."""
+    """With `head`, a weight and its number of classes, `values` are the hidden states.
+
+    Such a call has no `labels` if a teacher takes their place.
+    """
     checks.one_of("reduction", reduction, REDUCTIONS)
     checks.one_of("implementation", implementation, _IMPLEMENTATIONS)
     if normalizer is not None and reduction != "mean":
@@ -90,6 +93,7 @@ def prepare(
         checks.scalar("z_loss", z_loss, off=0),
         checks.scalar("normalizer", normalizer),
     )
+    scalars = Scalars._make(map(checks.past_the_guard, scalars))
     vocab_axes = bound_axes("vocab_axis_name", vocab_axis_name)
     batch_axes = bound_axes("batch_axis_name", batch_axis_name)
     check_disjoint(vocab_axes, batch_axes)
@@ -103,6 +107,7 @@ def prepare(
     by_class, width = head or (values, values.shape[axis])
     shape = (*batch[:axis], width, *batch[axis:])
     total = width * bound_size(vocab_axes)
+    checks.check_size("classes", total)
     classes = _count_classes(num_classes, total)
 
     if mask is not None:
@@ -115,19 +120,8 @@ def prepare(
 
     if ignore_index is not None:
         ignore_index = checks.static_int("ignore_index", ignore_index)
-    empty_list = isinstance(labels, list | tuple) and not labels and batch == (0,)
-    labels = np.zeros(0, np.int32) if empty_list else checks.as_array("labels", labels)
-    targets.check_label_shape(labels, kind, shape, axis)
-    if checks.is_integer(labels):
-        if classes == 0:
-            raise ValueError(f"{kind} {shape} have no classes on axis={axis} to index")
-        targets.check_label_range(labels, mask, batch, ignore_index, classes)
-        labels, ignore_index = targets.narrow(labels, ignore_index, classes)
-    elif ignore_index is not None and 0 <= ignore_index < classes:
-        raise ValueError(
-            f"ignore_index={ignore_index} cannot apply to soft labels; "
-            "pass the rows to keep as mask="
-        )
+    if head is None or labels is not None:
+        labels, ignore_index = _check_labels(labels, kind, shape, axis, classes, mask, ignore_index)
     check_split("vocab_axis_name", vocab_axes, "classes", by_class)
     check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
 
@@ -146,6 +140,32 @@ def prepare(
         implementation,
     )
     return Inputs(values, labels, mask, weights, class_weights, scalars), plan
+
+
+def _check_labels(
+    labels: ArrayInput,
+    kind: Kind,
+    shape: tuple[int, ...],
+    axis: int,
+    classes: int,
+    mask: Any,
+    ignore_index: int | None,
+) -> tuple[Any, int | None]:
+    batch = shape[:axis] + shape[axis + 1 :]
+    empty_list = isinstance(labels, list | tuple) and not labels and batch == (0,)
+    labels = np.zeros(0, np.int32) if empty_list else checks.as_array("labels", labels)
+    targets.check_label_shape(labels, kind, shape, axis)
+    if checks.is_integer(labels):
+        if classes == 0:
+            raise ValueError(f"{kind} {shape} have no classes on axis={axis} to index")
+        targets.check_label_range(labels, mask, batch, ignore_index, classes)
+        return targets.narrow(labels, ignore_index, classes)
+    if ignore_index is not None and 0 <= ignore_index < classes:
+        raise ValueError(
+            f"ignore_index={ignore_index} cannot apply to soft labels; "
+            "pass the rows to keep as mask="
+        )
+    return labels, ignore_index
 
 
 def _count_classes(num_classes: int | None, total: int) -> int:

@@ -21,8 +21,6 @@ from jaxloss._core.segments import Segments, leading
 from jaxloss._kernels import stretches
 from jaxloss._kernels.choice import MOSAIC_GPU, on_cuda
 
-_MOST = 2**30  # Entries or segments; positions and slots are counted in int32.
-
 
 def sequence_softmax(
     x: ArrayInput,
@@ -68,7 +66,8 @@ def sequence_softmax(
         if table.ndim != 1 or (name == "offsets" and table.shape[0] == 0):
             wanted = "B + 1" if name == "offsets" else "B"
             raise ValueError(f"{name} must have shape [{wanted}], got {table.shape}")
-        if (known := checks.concrete(table)) is not None:
+        checks.check_size("sequences", table.shape[0] - (name == "offsets"))
+        if (known := checks.concrete(table)) is not None and isinstance(x.shape[0], int):
             _check_spans(name, known, x.shape[0] * bound_size(axes))
     return _sequence_softmax(x, table, axes, offsets is None, implementation)
 
@@ -193,18 +192,19 @@ def segment_cross_entropy(
 def _entries(name: str, value: ArrayInput, batch_axis_name: AxisName) -> tuple[Any, Axes]:
     x, axes = checks.float_array(name, value), bound_axes("batch_axis_name", batch_axis_name)
     check_split("batch_axis_name", axes, "entries", x)
-    size = x.shape[0] * bound_size(axes)
-    if isinstance(size, int) and size > _MOST:
-        raise ValueError(f"{name} may have 2**30 entries along axis 0, got {size}; split it")
+    checks.check_size(f"entries along axis 0 of {name}", x.shape[0] * bound_size(axes))
     return x, axes
 
 
 def _prepare(
     name: str, x: Any, segment_ids: ArrayInput, num_segments: int, mask: ArrayInput | None
 ) -> tuple[Any, int, Any]:
-    count = checks.static_int("num_segments", num_segments)
-    if not 0 <= count <= _MOST:
-        raise ValueError(f"num_segments must lie in [0, 2**30], got {count}")
+    count: Any = num_segments
+    if not jax.export.is_symbolic_dim(count):
+        count = checks.static_int("num_segments", count)
+    if count < 0:
+        raise ValueError(f"num_segments must not be negative, got {count}")
+    checks.check_size("segments", count)
     ids = checks.index_array("segment_ids", segment_ids)
     if ids.shape != x.shape[:1]:
         raise ValueError(

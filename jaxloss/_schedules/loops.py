@@ -109,10 +109,10 @@ def _regroup(operands: Operands) -> _Gradients:
 def _chunk_rows(kept: Array, size: int) -> tuple[Array, Array]:
     """The kept tokens' rows in chunks, filled up with rows out of range; and the chunks in use."""
     tokens, count = kept.shape[0], kept.sum(dtype=jnp.int32)
-    order = jnp.pad(jnp.argsort(~kept[:, 0]).astype(jnp.int32), (0, -tokens % size))
-    position = jnp.arange(order.shape[0], dtype=jnp.int32)
-    rows = jnp.where(position < count, order, tokens + position)
-    return rows.reshape(-1, size), -(-count // size)
+    chunks = (tokens + size - 1) // size
+    position = jnp.arange(chunks * size, dtype=jnp.int32).reshape(chunks, size)
+    order = jnp.argsort(~kept[:, 0]).astype(jnp.int32).at[position].get(mode="clip")
+    return jnp.where(position < count, order, tokens + position), -(-count // size)
 
 
 def _cut_strip(

@@ -103,8 +103,8 @@ def choose_tiling(
         if whole_rows:
             most = _power_below(_MOST_LOGITS // len(products) // classes)
             chunk = max(min(chunk, 2048, most), ALIGNMENT)
-        chunk = _even_size(tokens, chunk)
-    chunk = min(chunk, tokens)
+        chunk = _even_size(tokens, chunk) if isinstance(tokens, int) else chunk
+    chunk = min(chunk, tokens) if isinstance(tokens, int) else chunk  # Else it is symbolic.
     width = classes if whole_rows else max(usual // (chunk + features), 8 * ALIGNMENT)
     return Tiling(chunk, classes if classes < ALIGNMENT else _even_size(classes, width), products)
 

@@ -1,11 +1,14 @@
 """Eight CPU devices beside any accelerator, and the routes that conformance tests run over."""
 
+import collections
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import os
 import re
 
+import hypothesis
 import jax
 import pytest
 
@@ -19,19 +22,58 @@ if importlib.util.find_spec("jax_plugins") is None:
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+# `--hypothesis-profile=long` draws new calls on each run. Shrinking would compile for hours.
+_common = {
+    "deadline": None,
+    "database": None,
+    "phases": [hypothesis.Phase.generate],
+    "suppress_health_check": [hypothesis.HealthCheck.too_slow],
+}
+hypothesis.settings.register_profile("quick", max_examples=3, derandomize=True, **_common)
+hypothesis.settings.register_profile("long", max_examples=40, derandomize=False, **_common)
+hypothesis.settings.load_profile("quick")
+
 SLOW_TESTS = re.compile(
-    r"meshes|kernels/|test_(bench|cost|transforms)\.py|test_the_sharding_table|test_training_lowers"
+    r"meshes|properties/|kernels/|test_(bench|convergence|cost|sizes|transforms)\.py|test_the_sharding_table|test_training_lowers"
     r"|_parity\.py|test_optax\.py::test_(transforms|integer_labels|soft_labels)"
     r"|test_cross_entropy\.py.*[\[-](sharded|lean)\b|[\[-](autodiff|sweep|mosaic_gpu)\b"
 )
+# These need what only one environment has, or are cheap, or have differed between versions of JAX.
+NEVER_SHARED = re.compile(
+    r"kernels/(?!test_choice)|mosaic_gpu|_parity\.py|test_notebook|nested_scans|hessian of a scan"
+    r"|test_(arguments|docs|imports|signatures)\.py|test_edge_cases\.py.*\[xla"
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--half",
+        type=int,
+        choices=(0, 1),
+        help="run every test, but only this half of its parameters, so that two versions of JAX "
+        "can share the suite",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The quick tier keeps each loss and option, by the route that a CPU takes by default."""
     for item in items:
         if SLOW_TESTS.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
+    if config.option.half is not None:
+        others = _other_half(items, config.option.half)
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
+
+
+def _other_half(items, half):
+    """In the order of a hash, since that of a grid would tie one parameter to the half."""
+    cases = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+        if not NEVER_SHARED.search(item.nodeid):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    return {item for some in cases.values() if len(some) > 1 for item in some[1 - half :: 2]}
 
 
 @pytest.fixture(scope="module", params=["xla", "autodiff", "sharded", "sweep", "mosaic_gpu"])

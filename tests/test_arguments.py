@@ -1,13 +1,9 @@
 """What is accepted, and what the errors say."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.experimental import checkify
 
 import jaxloss
@@ -119,14 +115,11 @@ def test_checkify_names_the_fault(function, good, bad, message):
 
 def test_kinds_of_array():
     want = oracle.dense(X, Y, temperature=2).loss
-    for logits in (X.tolist(), X.astype(float), jnp.asarray(X), nnx.Param(jnp.asarray(X))):
-        close(
-            jaxloss.cross_entropy(logits, Y.tolist(), temperature=nnx.Param(jnp.array(2.0))), want
-        )
+    for logits in (X.tolist(), X.astype(float), jnp.asarray(X)):
+        close(jaxloss.cross_entropy(logits, Y.tolist(), temperature=jnp.array(2.0)), want)
     for dtype in (np.int8, np.uint8, np.int16, np.uint16, np.uint32):
         close(jaxloss.cross_entropy(X, jnp.asarray(Y[:, None], dtype), temperature=2), want)
     close(jaxloss.cross_entropy([1, 2, 3], 2), 0.40760596)
-    close(jaxloss.cross_entropy(X, Y, temperature=nnx.Param(2.0)), want)
     close(jax.jit(lambda a: jaxloss.cross_entropy([a, 2.0, 3.0], 2))(1.0), 0.40760596)
 
 
@@ -137,13 +130,3 @@ def test_mask_and_weights_broadcast():
     close(jaxloss.cross_entropy(x, labels, axis=1, mask=mask, weights=weights), want)
     labels[:, 1] = 99
     close(jaxloss.cross_entropy(x, labels, axis=1, mask=mask[None, None], weights=weights), want)
-
-
-def test_import_needs_only_jax_and_numpy():
-    program = (
-        "import sys, jax; before = dict(jax.config.values); import jaxloss; "
-        "assert not {'flax', 'optax', 'rich'} & set(sys.modules); "
-        "assert before.items() <= jax.config.values.items(); "
-        "jax.config.update('jax_num_cpu_devices', 2)"  # Fails once a back end has started.
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 import jax.numpy as jnp
+import mpmath
 import pytest
 
 from bench import __main__ as cli
-from bench import dense, head, ragged, training
+from bench import accuracy, dense, head, ragged, scale
 from bench.cases import Case, Target
 from bench.harness import Contest, jax_runner, measure
-from bench.programs import bytes_held
 from bench.report import judge
 
 ROOT = Path(__file__).parent.parent
@@ -82,9 +82,26 @@ def test_the_published_chart_is_the_stored_run(tmp_path):
     assert len(drawn) > 30 and drawn == published
 
 
-def test_the_training_step_and_its_largest_batch(capsys):
-    training.main(["--size", "tiny"])
-    assert "\n| jaxloss | " in capsys.readouterr().out
-    shape = {"classes": 200, "width": 16, "depth": 1, "context": 8}
-    step = training.Training(lambda model, hidden, labels: hidden.sum(dtype=jnp.float32), **shape)
-    assert step.largest_batch(8, bytes_held(step.compiled(12)))[0] == 12
+def test_the_accuracy_goal_is_met(monkeypatch, capsys):
+    monkeypatch.setattr(accuracy, "torch_device", lambda: None)
+    assert accuracy.main(["--size", "tiny"]) == 0
+    assert "\n| wide and confident | " in capsys.readouterr().out
+    monkeypatch.setattr(
+        accuracy, "contestants", lambda: {"jaxloss": accuracy.in_jax(accuracy.in_optax)}
+    )
+    assert accuracy.main(["--size", "tiny"]) == 1
+
+
+@mpmath.workdps(80)
+def test_the_accuracy_reference_against_mpmath():
+    for _, (x, labels) in accuracy.drawn_rows(2, 300):
+        (loss,), (gradient,) = accuracy.exact(x[-1:], labels[-1:])
+        powers = [mpmath.exp(value) for value in x[-1]]
+        p = powers[labels[-1]] / mpmath.fsum(powers)
+        assert mpmath.almosteq(loss, -mpmath.log(p), 1e-13, 0)
+        assert mpmath.almosteq(gradient[labels[-1]], p - 1, 1e-13, 0)
+
+
+def test_the_scaling_report(capsys):
+    scale.main(["--size", "tiny"])
+    assert len(re.findall(r"^\| .* \| [\d.]+x \|", capsys.readouterr().out, re.MULTILINE)) == 9

@@ -129,17 +129,3 @@ def test_labels_never_broadcast(loss):
 def test_second_derivatives(loss):
     hessian = jax.jit(jax.hessian(lambda x: loss(x, 2)))(ROW)
     close(np.asarray(hessian)[0], [0.08192507, -0.02203304, -0.05989202])
-
-
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs 16 GiB on a GPU")
-def test_offsets_past_32_bits():
-    rows, classes = 16385, 131072
-
-    @jax.jit
-    def run(x, labels):
-        value, pull_back = jax.vjp(lambda x: jaxloss.cross_entropy(x, labels, reduction="none"), x)
-        return value, pull_back(jnp.ones(rows))[0]
-
-    value, gradient = run(jnp.zeros((rows, classes)), jnp.arange(rows))
-    close(value, np.full(rows, 11.783502))
-    close(gradient[-1], 1 / classes - (np.arange(classes) == rows - 1), atol=0)

@@ -1,5 +1,6 @@
-"""Every public function under JAX's transformations."""
+"""Every public function under JAX's transformations and debugging modes."""
 
+import functools
 import re
 
 import jax
@@ -7,83 +8,185 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from tests.helpers import close, cpu_mesh, problem
+from tests.calls import BY_ROW, NAMES, arguments, call, scalar
+from tests.helpers import EXPLICIT, close, cpu_mesh, head_problem, near, place, problem
 
 OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0, "temperature": 2.0, "z_loss": 0.1}
-
-
-def sharded(x, y):
-    mesh = jax.make_mesh((1,), ("model",), (jax.sharding.AxisType.Auto,))
-    return jaxloss.sharded_cross_entropy(x, y, mesh=mesh, **OPTIONS)
-
-
-def as_head(x):
-    return x / 2, jnp.sin(jnp.arange(41.0 * x.shape[1])).reshape(41, -1) * (x * x).mean() / 8
-
-
-HEAD = {"chunk_size": 32, "precision": "highest"}
-# Each takes [70, 40] floats and [70] integers below 40.
-CALLS = {
-    "cross_entropy": lambda x, y: jaxloss.cross_entropy(x, y, return_metrics=True, **OPTIONS)[0],
-    "softmax_with_cross_entropy": lambda x, y: jaxloss.softmax_with_cross_entropy(x, y)[1],
-    "cross_entropy_from_probs": lambda x, y: jaxloss.cross_entropy_from_probs(x * x + 0.1, y),
-    "nll_loss": jaxloss.nll_loss,
-    "sharded_cross_entropy": sharded,
-    "linear_cross_entropy": lambda x, y: jaxloss.linear_cross_entropy(*as_head(x), y, **HEAD),
-    "linear_log_probs": lambda x, y: sum(
-        jaxloss.linear_log_probs(*as_head(x), y, return_entropy=True, **HEAD)
-    ),
-    "linear_distillation_loss": lambda x, y: jaxloss.linear_distillation_loss(
-        *as_head(x), *as_head(x * x / 4), **HEAD
-    ),
-    "sequence_softmax": lambda x, y: jaxloss.sequence_softmax(x, lengths=y[:3] // 2),
-    "segment_softmax": lambda x, y: jaxloss.segment_softmax(x, y, 40),
-    "segment_log_softmax": lambda x, y: jaxloss.segment_log_softmax(x, y, 40) / 8,
-    "segment_cross_entropy": lambda x, y: jaxloss.segment_cross_entropy(x, abs(x), y, 40) / 8,
-}
 X, Y = problem((2, 70, 40))
 
-
-def test_every_public_function_is_covered():
-    assert set(CALLS) == set(jaxloss.__all__) - {"Metrics"}
+every_function = pytest.mark.parametrize("name", NAMES)
 
 
-def scalar(name):
-    return lambda x, y: jnp.mean(CALLS[name](x, y) ** 2)
+@functools.cache
+def step(name):
+    """The jitted value and gradients. The property tests compare such a call with the oracle."""
+    return jax.jit(jax.value_and_grad(scalar(name)))
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_transforms_agree_with_eager_calls(name):
-    both = jax.value_and_grad(scalar(name))
-    with jax.numpy_dtype_promotion("strict"):
-        want = jax.tree.map(lambda *xs: np.stack(xs), *map(both, X, Y))
-    assert np.abs(want[1]).max() > 0
+def alike(got, want):
+    """A gradient in an option is a difference of sums as large as the value, which comes first."""
+    got, want = (jax.tree.leaves(jax.device_get(tree)) for tree in (got, want))
+    for a, b in zip(got, want, strict=True):
+        if b.shape == want[0].shape and b.ndim < 2:
+            a, b = np.append(a, want[0]), np.append(b, want[0])
+        near(a, b)
 
-    def check(function):
-        for got, wanted in zip(jax.jit(function)(X, Y), want, strict=True):
-            # A softmax's gradient is a difference of terms up to 8 times its largest entry, and
-            # their last 3 units vary with the back end and with the order of a GPU's atomics.
-            close(got, wanted, atol=8 * 3 * 2.0**-23 * np.abs(wanted).max())
 
-    check(jax.vmap(both))
-    check(lambda *xy: lax.map(lambda p: jax.value_and_grad(jax.checkpoint(scalar(name)))(*p), xy))
+def stacked(*trees):
+    return jax.tree.map(lambda *xs: np.stack(xs), *trees)
+
+
+@every_function
+def test_eagerly_with_debug_nans_and_a_warm_cache(name, caplog):
+    """Every array and every traced option changes between the calls."""
+    eager = jax.value_and_grad(scalar(name))
+    with jax.debug_nans(True), jax.log_compiles():
+        eager(*arguments(name))
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        got = eager(*arguments(name, seed=1))
+    assert "Compiling" not in caplog.text
+    alike(got, step(name)(*arguments(name, seed=1)))
+
+
+@every_function
+def test_vmap_over_each_argument(name):
+    """Each argument has a `vmap` of its own, which sees all the others unmapped."""
+    first, second = (
+        floats | others for floats, others in map(arguments, [name] * 2, (70, 70), (0, 1))
+    )
+    keys, floating = list(first), arguments(name)[0]
+
+    def of_list(*values):
+        given = dict(zip(keys, values, strict=True))
+        return step(name)({key: given.pop(key) for key in floating}, given)
+
+    mapped = of_list
+    for key in reversed(keys):
+        mapped = jax.vmap(mapped, [0 if other == key else None for other in keys])
+    found = jax.device_get(jax.jit(mapped)(*map(stacked(first, second).get, keys)))
+    for changed in keys:
+        index = tuple(int(key == changed) for key in keys)
+        want = of_list(*((second if key == changed else first)[key] for key in keys))
+        alike(jax.tree.map(lambda x, index=index: x[index], found), want)
+
+
+@every_function
+def test_checkpoint_in_a_shard_map(name):
+    pair = arguments(name), arguments(name, seed=1)
+    function = jax.vmap(jax.value_and_grad(jax.checkpoint(scalar(name))))
     if name != "sharded_cross_entropy":
-        check(
-            jax.shard_map(
-                jax.vmap(both), mesh=cpu_mesh((2, 1)), in_specs=P("data"), out_specs=P("data")
+        mesh = cpu_mesh((2, 1))
+        function = jax.shard_map(function, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    alike(jax.jit(function)(*stacked(*pair)), stacked(*(step(name)(*each) for each in pair)))
+
+
+@every_function
+def test_checkify_finds_no_fault_in_clean_input(name):
+    """The others leave entries out by indexing past the end, which `index_checks` reports."""
+    by_index = name.startswith(("linear", "se"))
+    errors = checkify.user_checks | checkify.float_checks if by_index else checkify.all_checks
+    error, got = jax.jit(checkify.checkify(step(name), errors))(*arguments(name))
+    assert error.get() is None
+    alike(got, step(name)(*arguments(name)))
+
+
+@every_function
+def test_second_derivatives_through_nested_scans(name):
+    """A product with the Hessian in all floating arguments, against differences of the gradient."""
+    with jax.enable_x64(True):
+        floats, others = arguments(name, rows=6)
+        floats, direction = jax.tree.map(np.float64, (floats, arguments(name, 6, seed=1)[0]))
+        direction = {
+            key: x * (floats[key] != 0) * ("teacher" not in key) for key, x in direction.items()
+        }
+
+        def scanned(floats):
+            looped = functools.partial(
+                lax.map, functools.partial(lax.map, lambda a: scalar(name)(*a))
             )
+            return looped(jax.tree.map(lambda x: x[None, None], (floats, others))).sum()
+
+        @jax.jit
+        def along(distance):
+            point = jax.tree.map(lambda x, v: x + distance * v, floats, direction)
+            return jax.jvp(jax.grad(scanned), (point,), (direction,))
+
+        want = jax.tree.map(lambda a, b: (a - b) / 2e-6, along(1e-6)[0], along(-1e-6)[0])
+        jax.tree.map(functools.partial(near, bound=1e-6), along(0.0)[1], want)
+
+
+@every_function
+def test_strict_promotion_with_and_without_64_bits(name):
+    for x64, dtype in ((False, jnp.bfloat16), (True, np.float32)):
+        floats, others = arguments(name, dtype=dtype)
+        with jax.enable_x64(x64), jax.numpy_dtype_promotion("strict"):
+            results, (gradients,) = jax.eval_shape(functools.partial(pulled, name, others), floats)
+        assert {x.dtype for x in jax.tree.leaves(results)} <= {*map(jnp.dtype, (dtype, "f", "i"))}
+        assert {k: x.dtype for k, x in gradients.items()} == {k: x.dtype for k, x in floats.items()}
+
+
+def pulled(name, others, floats):
+    def first(floats):
+        results = call(name, floats, others)
+        return jax.tree.leaves(results)[0], results
+
+    result, pull_back, results = jax.vjp(first, floats, has_aux=True)
+    return results, pull_back(result)
+
+
+@every_function
+def test_the_transfer_guard(name):
+    floats, others = jax.device_put(arguments(name))
+    # Options may be numbers too.
+    mixed = floats | {key: 0.5 for key in ("temperature", "label_smoothing") if key in floats}
+    with jax.transfer_guard("disallow"):
+        got = call(name, mixed, others)
+        gradients = step(name)(floats, others)
+    alike((got, gradients), (call(name, mixed, others), step(name)(*arguments(name))))
+
+
+@every_function
+def test_export_for_every_platform_with_a_symbolic_batch(name):
+    assert "custom_vjp" in str(jax.make_jaxpr(scalar(name))(*arguments(name)))
+    (rows,) = jax.export.symbolic_shape("rows")
+    shapes = [
+        {
+            key: jax.ShapeDtypeStruct((rows, *x.shape[1:]) if key in BY_ROW else x.shape, x.dtype)
+            for key, x in some.items()
+        }
+        for some in arguments(name)
+    ]
+    exported = jax.export.export(step(name), platforms=["cpu", "cuda", "tpu"])(*shapes)
+    alike(exported.call(*arguments(name)), step(name)(*arguments(name)))
+
+
+def test_export_with_a_symbolic_number_of_segments():
+    def both(x, ids, lengths):
+        return jaxloss.segment_softmax(x, ids, lengths.shape[0]), jaxloss.sequence_softmax(
+            x, lengths=lengths
         )
 
+    entries, segments = jax.export.symbolic_shape("entries, segments")
+    shapes = [((entries,), "float32"), ((entries,), "int32"), ((segments,), "int32")]
+    exported = jax.export.export(jax.jit(both))(*(jax.ShapeDtypeStruct(*each) for each in shapes))
+    for lengths in (np.int32([1]), np.int32([1500, 0, 3])):
+        ids = np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+        for got in exported.call(np.zeros(len(ids), np.float32), ids, lengths):
+            close(got, 1 / lengths[ids])
 
-@pytest.mark.parametrize("name", CALLS)
-def test_lowers_for_gpu_and_tpu_with_a_custom_vjp(name):
-    assert "custom_vjp" in str(jax.make_jaxpr(scalar(name))(X[0], Y[0]))
-    both = jax.jit(jax.value_and_grad(scalar(name)))
-    exported = jax.export.export(both, platforms=["cuda", "tpu"])(X[0], Y[0])
-    assert exported.out_avals[1].shape == X[0].shape
+
+def test_vmap_of_a_padded_head_over_an_explicit_axis():
+    mesh, (hidden, table, _, labels) = cpu_mesh(kind=EXPLICIT), head_problem((8,), 4, 32, 30)
+    loss = functools.partial(jaxloss.linear_cross_entropy, num_classes=30)
+    with jax.set_mesh(mesh):
+        placed = place(mesh, hidden, "data"), place(mesh, table), place(mesh, labels, "data")
+        got = jax.jit(jax.vmap(loss, (0, None, 0)))(*placed)
+    close(got, loss(hidden, table, labels, reduction="none", precision="highest"))
 
 
 def test_vmap_over_nothing():
@@ -123,19 +226,6 @@ def test_forward_mode_needs_autodiff():
     close(tangent, (jax.grad(loss)(X[0], "xla") * X[1]).sum())
     with pytest.raises(TypeError, match="custom_vjp"):
         jax.jvp(lambda x: loss(x, "xla"), (X[0],), (X[1],))
-
-
-def test_changing_an_option_does_not_recompile(caplog):
-    def call(value):
-        options = dict.fromkeys(("label_smoothing", "temperature", "z_loss", "normalizer"), value)
-        return jaxloss.cross_entropy(X[0, :3], Y[0, :3], **options)
-
-    with jax.log_compiles():
-        call(0.25)
-        assert "Compiling" in caplog.text
-        caplog.clear()
-        call(0.5)
-    assert "Compiling" not in caplog.text
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="a property of XLA's GPU fusion")

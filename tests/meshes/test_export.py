@@ -7,9 +7,20 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
+from tests.calls import NAMES
 from tests.helpers import AUTO, EXPLICIT
-from tests.test_transforms import CALLS, OPTIONS
 
+OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0, "temperature": 2.0, "z_loss": 0.1}
+# Each takes floats and an integer for each row.
+CALLS = {
+    "cross_entropy": lambda x, y: jaxloss.cross_entropy(x, y, return_metrics=True, **OPTIONS)[0],
+    "softmax_with_cross_entropy": lambda x, y: jaxloss.softmax_with_cross_entropy(x, y)[1],
+    "cross_entropy_from_probs": lambda x, y: jaxloss.cross_entropy_from_probs(x * x + 0.1, y),
+    "nll_loss": jaxloss.nll_loss,
+    "segment_softmax": lambda x, y: jaxloss.segment_softmax(x, y, 40),
+    "segment_log_softmax": lambda x, y: jaxloss.segment_log_softmax(x, y, 40) / 8,
+    "segment_cross_entropy": lambda x, y: jaxloss.segment_cross_entropy(x, abs(x), y, 40) / 8,
+}
 DENSE = ("cross_entropy", "softmax_with_cross_entropy", "cross_entropy_from_probs", "nll_loss")
 
 
@@ -35,7 +46,7 @@ def lower(function, kind):
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", NAMES)
 def test_global_arrays(name, kind):
     def call(x, y, mesh):
         if name == "sharded_cross_entropy":
@@ -51,7 +62,7 @@ def test_global_arrays(name, kind):
     assert name != "sharded_cross_entropy" or text.count("stablehlo.all_reduce") == 2
 
 
-@pytest.mark.parametrize("name", sorted(set(CALLS) - {"sharded_cross_entropy"}))
+@pytest.mark.parametrize("name", sorted(set(NAMES) - {"sharded_cross_entropy"}))
 def test_axis_names(name):
     def local(x, y):
         function, names = getattr(jaxloss, name), {"batch_axis_name": "data"}

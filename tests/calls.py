@@ -1,0 +1,97 @@
+"""A small call of each public function, with every array argument and every option in use."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxloss
+from tests.helpers import f32
+
+NAMES = sorted(set(jaxloss.__all__) - {"Metrics"})
+_COLUMNS, _CLASSES, _FEATURES, _SEGMENTS = 40, 37, 3, 5
+
+_TARGET = "labels mask weights class_weights label_smoothing normalizer"
+_LOGITS = f"logits {_TARGET} temperature z_loss"
+_ARRAYS = {
+    "cross_entropy": _LOGITS,
+    "softmax_with_cross_entropy": "logits soft mask class_weights temperature",
+    "sharded_cross_entropy": _LOGITS,
+    "cross_entropy_from_probs": "probs soft mask weights label_smoothing",
+    "nll_loss": f"log_probs {_TARGET}",
+    "linear_cross_entropy": f"hidden weight bias {_TARGET} temperature z_loss",
+    "linear_log_probs": "hidden weight bias labels mask temperature",
+    "linear_distillation_loss": (
+        "hidden weight teacher_hidden teacher_weight mask weights temperature normalizer"
+    ),
+    "sequence_softmax": "x lengths",
+    "segment_softmax": "x segment_ids mask",
+    "segment_log_softmax": "x segment_ids mask",
+    "segment_cross_entropy": "logits soft segment_ids mask",
+}
+BY_ROW = set(["logits", "probs", "log_probs", "x", "hidden", "teacher_hidden"])
+BY_ROW |= {"labels", "mask", "weights", "segment_ids"}
+
+
+def arguments(name, rows=70, seed=0, dtype=np.float32):
+    """The floating arguments, and the others."""
+    rng = np.random.default_rng(seed)
+    wide, kept = rng.normal(size=(rows, _COLUMNS)) * 2, rng.random(rows) < 0.8
+    soft = rng.random(wide.shape) * (rng.random(wide.shape) < 0.7) / 8
+    main = {
+        **dict.fromkeys(("logits", "x"), wide),
+        "log_probs": -abs(wide),
+        "probs": 1 / (1 + wide**2),
+        "soft": soft,
+        **{key: rng.normal(size=(rows, _FEATURES)) for key in ("hidden", "teacher_hidden")},
+        **{key: rng.normal(size=(_COLUMNS, _FEATURES)) for key in ("weight", "teacher_weight")},
+    }
+    floats = {key: x.astype(dtype) for key, x in main.items()} | {
+        "bias": f32(rng.normal(size=_COLUMNS)),
+        "weights": f32(rng.random(rows) + 0.1),
+        "class_weights": f32(rng.random(_COLUMNS) + 0.1),
+        **{key: f32(rng.uniform(0.1, 0.3)) for key in ("label_smoothing", "z_loss")},
+        **{key: f32(rng.uniform(1.5, 3)) for key in ("temperature", "normalizer")},
+    }
+    others = {
+        "labels": np.int32(np.where(np.arange(rows) == 1, -100, rng.integers(_CLASSES, size=rows))),
+        "mask": kept,
+        "segment_ids": rng.integers(-1, _SEGMENTS - 1, size=rows, dtype=np.int32),
+        "lengths": np.int32([rows // (2 + seed), 0, rows // 3]),
+    }
+    return tuple(
+        {key.replace("soft", "labels"): some[key] for key in _ARRAYS[name].split() if key in some}
+        for some in (floats, others)
+    )
+
+
+def _options(name):
+    logit, metrics = {"softcap": 9.0, "num_classes": _CLASSES}, {"return_metrics": True}
+    head = {"chunk_size": 32, "precision": "highest"}
+    if name == "sharded_cross_entropy":
+        mesh = jax.make_mesh((1,), ("model",), (jax.sharding.AxisType.Auto,))
+        return logit | metrics | {"mesh": mesh}
+    return {
+        "cross_entropy": logit | metrics,
+        "softmax_with_cross_entropy": logit,
+        "nll_loss": metrics,
+        "linear_cross_entropy": logit | metrics | head,
+        "linear_log_probs": logit | head | {"return_entropy": True},
+        "linear_distillation_loss": head | {"num_classes": _CLASSES, "divergence": "js"},
+    }.get(name, {"num_segments": _SEGMENTS} if name.startswith("segment") else {})
+
+
+def call(name, floats, others, **options):
+    return getattr(jaxloss, name)(**floats, **others, **_options(name) | options)
+
+
+def scalar(name, **options):
+    """A function of `arguments(name)` that is not linear in any result."""
+
+    def total(floats, others):
+        results = call(name, floats, others, **options)
+        results = results if isinstance(results, tuple) else (results,)
+        arrays = (x for x in results if not isinstance(x, jaxloss.Metrics))
+        wide = (x.astype(float) for x in arrays)
+        return sum(jnp.square(jnp.where(x == -jnp.inf, 0, x)).sum() for x in wide)
+
+    return total

@@ -1,0 +1,145 @@
+"""Draws calls of the losses over a dense class axis."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+
+import jaxloss
+from tests import oracle
+from tests.helpers import plain_loss
+from tests.properties import checks
+from tests.properties.checks import Data, Split, usually
+
+_FUNCTIONS = {"probs": jaxloss.cross_entropy_from_probs, "log_probs": jaxloss.nll_loss}
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense:
+    kind: str
+    shape: tuple
+    dtype: str
+    labels: str  # Their type.
+    traced: tuple
+    options: dict
+    split: Split
+
+    @property
+    def axis(self):
+        return self.options["axis"] % len(self.shape)
+
+    @property
+    def batch(self):
+        return self.shape[: self.axis] + self.shape[self.axis + 1 :]
+
+    @property
+    def classes(self):
+        return self.options.get("num_classes", self.shape[self.axis])
+
+    @property
+    def soft(self):
+        return "float" in self.labels
+
+    def data(self, seed):
+        rng, shape, axis = np.random.default_rng(seed), self.shape, self.axis
+        column = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis))
+        mean = self.options["reduction"] == "mean" and "normalizer" not in self.traced
+        floats, others = checks.draw_options(rng, self.traced, self.batch, shape[axis], not mean)
+        kept = others.get("mask", np.ones(self.batch, bool))
+
+        x = rng.normal(size=shape) * rng.choice([2, 2, 0.01, 8]) + rng.choice([0, 0, -9])
+        x = x.round() if rng.random() < 0.2 else x  # Ties.
+        if self.kind == "probs":
+            x = 0.01 + 1 / (1 + x * x)
+        impossible = np.zeros(shape, bool)
+        if self.soft:
+            y = rng.random(shape) * (rng.random(shape) < 0.6) * 3 / self.classes
+            floats["labels"] = y.astype(jnp.dtype(self.labels))
+        else:
+            y = rng.integers(min(self.classes, np.iinfo(self.labels).max), size=self.batch)
+            ignored = self.options["ignore_index"]
+            if ignored is not None and np.iinfo(self.labels).min <= ignored:
+                y = np.where(rng.random(self.batch) < 0.25, ignored, y)
+            others["labels"], kept = np.asarray(y, self.labels), kept & (y != ignored)
+            if self.kind == "logits" and "label_smoothing" not in self.traced:
+                impossible = (column != np.expand_dims(y, axis)) & (rng.random(shape) < 0.3)
+                impossible &= np.expand_dims(kept, axis) & (rng.random() < 0.5)
+        floats["x"] = np.where(impossible, -6e4, x).astype(jnp.dtype(self.dtype))
+
+        softmax = self.options.get("return_softmax", False)
+        unused = (column >= self.classes) | np.expand_dims(~kept & (not softmax), axis)
+        garbage = {"x": np.where(impossible, -np.inf, checks.junk(rng, unused, shape))}
+        if self.soft:
+            garbage["labels"] = checks.junk(rng, unused, shape)
+        if "weights" in floats:
+            garbage["weights"] = checks.junk(rng, ~kept, self.batch)
+        by_row = self.options["reduction"] == "none"
+        cotangents = [np.float32(rng.normal(size=self.batch)) if by_row else None]
+        cotangents += [np.float32(rng.integers(-2, 3, shape))] * softmax
+        if self.dtype == "float64":
+            floats = {key: value.astype(float) for key, value in floats.items()}
+        return Data(floats, others, tuple(cotangents), garbage)
+
+    def program(self):
+        split, options = self.split, dict(self.options)
+        rows = ("data",) if self.batch else ()
+        whole = [*rows, *[None] * len(self.batch[1:])]
+        whole.insert(self.axis, None if self.shape[self.axis] % split.model else "model")
+        specs = {"x": whole, "labels": whole if self.soft else rows, "mask": rows, "weights": rows}
+        function = _FUNCTIONS.get(self.kind, plain_loss)
+        if split.way == "mesh":
+            function = functools.partial(jaxloss.sharded_cross_entropy, mesh=split.mesh)
+        if split.way == "shard_map":
+            options |= {"vocab_axis_name": "model", "batch_axis_name": rows}
+        results = [rows if options["reduction"] == "none" else ()]
+        results += [whole] * options.get("return_softmax", False)
+        return checks.program(
+            lambda x, labels, **traced: function(x, labels, **traced, **options),
+            split,
+            specs,
+            results,
+            x64=self.dtype == "float64" or self.labels == "int64",
+        )
+
+    def reference(self, x, labels, **traced):
+        options = {k: v for k, v in self.options.items() if not k.startswith(("return", "impl"))}
+        traced = {key: x if key == "mask" else oracle.wide(x) for key, x in traced.items()}
+        want = oracle.dense(x, labels, kind=self.kind, **traced, **options)
+        return [want.loss, *[want.softmax] * self.options.get("return_softmax", False)], want
+
+
+@st.composite
+def dense_calls(draw, way="none", implementation=None, kinds=("logits",), indices=usually):
+    kind, split = draw(st.sampled_from(kinds)), draw(checks.splits(way))
+    kernel = implementation == "mosaic_gpu"
+    batch = draw(st.sampled_from([(5,), (3, 2), (1,), (2, 1, 3), (17,), ()]))
+    batch = (batch[0] * split.data, *batch[1:]) if batch else ()
+    columns = draw(st.sampled_from([37, 1, 2, 3, 32, 33, 64, 130, 257, 1028]) | st.integers(1, 300))
+    columns *= split.model if way == "shard_map" or draw(usually) else 1
+    axis = len(batch) - draw(st.integers(0, len(batch)))
+    shape = (*batch[:axis], columns, *batch[axis:])
+
+    dtype = draw(checks.dtypes.filter(lambda name: not kernel or name != "float64"))
+    options = {
+        "axis": axis - len(shape) * draw(usually),
+        "reduction": draw(st.sampled_from(["mean", "none", "sum"])),
+        "return_metrics": draw(usually),
+    }
+    if not kernel and not draw(indices):
+        labels = draw(st.sampled_from(["float32", dtype]))
+    else:
+        labels = draw(st.sampled_from(["int32", "uint8", "int8", "int64"]))
+        options["ignore_index"] = draw(st.sampled_from([-100, 0, 127, None]))
+    names = ["mask", "weights", "class_weights", "label_smoothing"]
+    names += ["normalizer"] * (options["reduction"] == "mean")
+    if kind == "logits":
+        names += ["temperature", "z_loss"]
+        options["softcap"] = draw(st.sampled_from([5.0, None, None, 30.0]))
+        options["num_classes"] = columns - draw(st.sampled_from([columns // 3, 0, 0, columns - 1]))
+        options |= {"return_softmax": not draw(usually), "implementation": implementation}
+    traced = draw(checks.subsets(*names))
+    if kernel and "label_smoothing" in traced:
+        traced = tuple(name for name in traced if name != "class_weights")
+    return Dense(kind, shape, dtype, labels, traced, options, split)

@@ -76,7 +76,7 @@ def test_dense_errors(arguments, error, message):
         (lambda: jaxloss.sequence_softmax(X, [0.0, 4.0]), TypeError, "offsets must be integers"),
         (lambda: jaxloss.sequence_softmax(X, [0, 2**32 + 4]), ValueError, "offsets must ascend"),
         (lambda: jaxloss.segment_softmax(X, Y[:3], 3), ValueError, "one id for each entry"),
-        (lambda: jaxloss.segment_softmax(X, Y, -1), ValueError, "num_segments must lie"),
+        (lambda: jaxloss.segment_softmax(X, Y, -1), ValueError, "must not be negative"),
         (lambda: jax.jit(jaxloss.segment_softmax)(X, Y, 3), TypeError, "static argument"),
         (lambda: jaxloss.segment_softmax(X, Y, 3, mask=[True] * 3), ValueError, "leading dim"),
         (lambda: jaxloss.segment_cross_entropy(X, Y, Y, 3), ValueError, "a weight for each entry"),

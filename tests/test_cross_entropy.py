@@ -209,6 +209,8 @@ def test_rows_that_count_never_hide_bad_logits(loss, soft):
     labels = f32(np.eye(4)[[0] * 4]) if soft else [0] * 4
     value, gradient = loss_and_gradient(loss, x, labels, reduction="none")
     assert np.isnan(value).tolist() == np.isnan(gradient).any(1).tolist() == [True] * 3 + [False]
+    labels = f32(np.eye(4)[[3, 3, 0, 3]]) if soft else [3, 3, 0, 3]
+    assert loss(x, labels, weights=[1, 2, 4, 8], return_metrics=True)[1].correct == 8
 
 
 @label_kinds

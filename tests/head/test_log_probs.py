@@ -55,6 +55,12 @@ def test_a_tiny_entropy_and_classes_at_minus_infinity():
     close(gradient, np.array([-25, 12.5, 12.5, 0]) * 2.7775888e-11, atol=0)
 
 
+def test_a_token_with_no_possible_class_has_no_entropy():
+    hidden, table, bias = np.zeros((2, 2)), np.zeros((3, 2)), f32([-INF] * 3)
+    both = jaxloss.linear_log_probs(hidden, table, [0, -100], bias=bias, return_entropy=True)
+    np.testing.assert_array_equal(both, [[NAN, 0]] * 2)
+
+
 def test_without_the_entropy():
     hidden, table, _, labels = head_problem((7,), 3, 5)
     mask = np.arange(7) > 0

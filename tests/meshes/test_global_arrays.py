@@ -225,7 +225,7 @@ def test_on_the_default_devices():
 @styles
 def test_ties_and_bad_rows_across_shards(style, kind):
     mesh = cpu_mesh((1, 4), kind)
-    x = f32([[0, 7, 1, 7], [0, 7, 1, 7], [-INF, -INF, 1, 2], [0, NAN, 0, 0], [0, 0, INF, 0]])
+    x = f32([[0, 7, 1, 7], [0, 7, 7, 1], [-INF, -INF, 1, 2], [0, NAN, 0, 0], [0, 0, INF, 0]])
     labels = np.array([1, 3, 3, -100, -100])
     want = oracle.dense(x[:3].clip(-1e4), labels[:3], reduction="sum")
 

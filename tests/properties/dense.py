@@ -70,6 +70,7 @@ class Dense:
 
         softmax = self.options.get("return_softmax", False)
         unused = (column >= self.classes) | np.expand_dims(~kept & (not softmax), axis)
+        impossible &= self.options.get("softcap") is None  # A soft-cap makes -inf finite.
         garbage = {"x": np.where(impossible, -np.inf, checks.junk(rng, unused, shape))}
         if self.soft:
             garbage["labels"] = checks.junk(rng, unused, shape)

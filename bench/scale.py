@@ -53,15 +53,15 @@ def _segments(size: int, count: int) -> Call:
 
 
 def _cases(rows: int, classes: int, entries: int) -> Iterator[tuple[str, Callable[[int], Call]]]:
-    """Each takes the factor on the size that its name marks with *."""
-    yield f"{rows}* x {classes} logits", lambda n: _dense(rows * n, classes)
+    """Each takes the factor on the size that its name marks with †."""
+    yield f"{rows}† x {classes} logits", lambda n: _dense(rows * n, classes)
     yield "the same, xla", lambda n: _dense(rows * n, classes, implementation="xla")
-    yield f"{rows} x {classes}* logits", lambda n: _dense(rows, classes * n)
-    yield f"head, {rows}* x {_FEATURES} x {classes}", lambda n: _head(rows * n, classes)
+    yield f"{rows} x {classes}† logits", lambda n: _dense(rows, classes * n)
+    yield f"head, {rows}† x {_FEATURES} x {classes}", lambda n: _head(rows * n, classes)
     yield "the same, lean", lambda n: _head(rows * n, classes, schedule="lean")
-    yield f"head, {rows} x {_FEATURES} x {classes}*", lambda n: _head(rows, classes * n)
-    yield f"one sequence of {entries}*", lambda n: _one_sequence(entries * n)
-    yield f"one segment of {entries}*", lambda n: _segments(entries * n, 1)
+    yield f"head, {rows} x {_FEATURES} x {classes}†", lambda n: _head(rows, classes * n)
+    yield f"one sequence of {entries}†", lambda n: _one_sequence(entries * n)
+    yield f"one segment of {entries}†", lambda n: _segments(entries * n, 1)
 
 
 def _runner(call: Call) -> Runner:
@@ -83,7 +83,7 @@ def main(arguments: list[str] | None = None) -> None:
     rows, classes, entries = (8192, 50304, 2**25) if full else (8, 12, 3)
 
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
-    print("| Loss and gradients | ms | Ten times the * | MiB of temporaries | Ten times the * |")
+    print("| Loss and gradients | ms | Ten times the † | MiB of temporaries | Ten times the † |")
     print("|---|---|---|---|---|")
     for name, case in _cases(rows, classes, entries):
         entrants: Any = {str(n): (functools.partial(_runner, case(n)), None) for n in (1, 10)}

@@ -165,6 +165,21 @@ def test_export_for_every_platform_with_a_symbolic_batch(name):
     alike(exported.call(*arguments(name)), step(name)(*arguments(name)))
 
 
+def test_a_head_on_a_mesh_refuses_a_symbolic_batch():
+    hidden, table, _, labels = head_problem((8,), 3, 6)
+    shapes = jax.export.symbolic_args_specs([hidden, table, labels], ["2 * n, _", None, "2 * n"])
+    with pytest.raises(ValueError, match="needs a fixed batch shape"):
+        jax.eval_shape(functools.partial(jaxloss.linear_log_probs, mesh=cpu_mesh((2, 1))), *shapes)
+
+
+def test_wide_host_integers_do_not_wrap_beside_a_symbolic_size():
+    shape, wide = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "float32"), 2**32
+    with pytest.raises(ValueError, match="offsets must ascend"):
+        jax.eval_shape(lambda x: jaxloss.sequence_softmax(x, np.array([0, 2, wide + 4])), shape)
+    softmax = jax.jit(lambda x: jaxloss.segment_softmax([0.0] * 3, [0, 0, wide], x.shape[0]))
+    close(jax.export.export(softmax)(shape).call(jnp.zeros(2)), [0.5, 0.5, 0])
+
+
 def test_export_with_a_symbolic_number_of_segments():
     def both(x, ids, lengths):
         return jaxloss.segment_softmax(x, ids, lengths.shape[0]), jaxloss.sequence_softmax(
@@ -195,6 +210,7 @@ def test_vmap_over_nothing():
 
 
 def test_with_jit_disabled():
+    """Here `debug_nans` sees every intermediate value, as it does when it looks for a NaN."""
     x, lengths = X[0, :3, :2], [1, 2]
 
     def both():
@@ -202,7 +218,7 @@ def test_with_jit_disabled():
         return dense, jaxloss.sequence_softmax(x, lengths=lengths)
 
     want = both()
-    with jax.disable_jit():
+    with jax.disable_jit(), jax.debug_nans(True):
         jax.tree.map(close, both(), want)
 
 

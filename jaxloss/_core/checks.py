@@ -103,7 +103,7 @@ def mask_array(value: ArrayInput) -> Any:
 
 def saturate(indices: Any, high: int) -> Any:
     """Integers of any width as int32, with negative ones at -1 and large ones at `high`."""
-    xp = np if isinstance(indices, np.ndarray) and isinstance(high, int) else jnp
+    xp = np if isinstance(indices, np.ndarray) else jnp
     high = jax.core.min_dim(high, min(jnp.iinfo(indices.dtype).max, 2**31 - 1))
     capped = xp.minimum(indices, xp.asarray(high, indices.dtype))
     return xp.where(indices < 0, np.int32(-1), capped.astype(np.int32))
@@ -140,6 +140,11 @@ def check_size(what: str, size: Any) -> None:
     """Raises past the limit of one axis. A symbolic size, from `jax.export`, cannot be checked."""
     if isinstance(size, int) and size > MOST_ALONG_AXIS:
         raise ValueError(f"there may be 2**30 {what}, got {size}; split the call")
+
+
+def at_most(size: Any) -> int:
+    """`size`, or the largest that a symbolic one may stand for."""
+    return size if isinstance(size, int) else MOST_ALONG_AXIS
 
 
 def one_of(name: str, value: Any, choices: Sequence[str | None]) -> None:

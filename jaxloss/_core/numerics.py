@@ -34,7 +34,10 @@ times.defjvps(
 
 
 def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which gives way to a more careful `twin` when it is differentiated."""
+    """`function`, which gives way to a more careful `twin` when it is differentiated.
+
+    For use in the head's loops only. Elsewhere JAX may drop the rule, as `borrow.py` explains.
+    """
     wrapped = jax.custom_jvp(function)
     wrapped.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
     return wrapped
@@ -76,7 +79,13 @@ def poison(x: Array, bad: Array) -> Array:
 
     Selecting NaN would leave the gradient finite, and `optax.apply_if_finite` would take the step.
     """
-    return x * jnp.where(bad, jnp.nan, 1).astype(x.dtype)
+    return x * nan_or_one(bad).astype(x.dtype)
+
+
+def nan_or_one(bad: Array) -> Array:
+    """Chosen as bits, since `jax_debug_nans` would stop at a constant NaN before any real one."""
+    nan, one = np.array([np.nan, 1], np.float32).view(np.int32)
+    return lax.bitcast_convert_type(jnp.where(bad, nan, one), jnp.float32)
 
 
 @jax.custom_jvp

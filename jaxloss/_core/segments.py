@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloss._core.checks import MOST_ALONG_AXIS
+from jaxloss._core.checks import at_most
 from jaxloss._core.mesh import Axes, shard_start
 from jaxloss._core.parts import Part
 
@@ -105,14 +105,9 @@ def from_offsets(offsets: Array, size: int, part: Part) -> Segments:
 
 def _group(ids: Array, count: int, part: Part, are_sorted: bool) -> Segments:
     # The compiler would gather split entries to cut them into blocks. Slots need no cut.
-    size = _at_most(ids.shape[0])
+    size = at_most(ids.shape[0])
     dealt = count != 0 and (size >= _BLOCK if part.hidden else not are_sorted and size > _SLOT)
     return Segments(ids, _make_slots(ids, count) if dealt else None, count, part.axes)
-
-
-def _at_most(size: Any) -> int:
-    """`size`, or the largest that a symbolic one may stand for."""
-    return size if isinstance(size, int) else MOST_ALONG_AXIS
 
 
 def _look_up(table: Array, ids: Array) -> Array:
@@ -146,7 +141,7 @@ def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Arr
     as one entry. Only the others are scattered: with sorted ids, under a block's worth for
     each segment and level.
     """
-    table, most = None, _at_most(x.shape[0])
+    table, most = None, at_most(x.shape[0])
     while True:
         count_of_blocks, most = x.shape[0] // _BLOCK, most // _BLOCK
         whole = count_of_blocks * _BLOCK if most else 0

@@ -15,9 +15,10 @@ from jax import Array, lax
 
 from jaxloss._core import segment_softmax as core
 from jaxloss._core import segments
+from jaxloss._core.borrow import borrow_derivative
 from jaxloss._core.layout import shown_layout
 from jaxloss._core.mesh import Axes, vary_alike
-from jaxloss._core.numerics import differentiated_as, poison
+from jaxloss._core.numerics import poison
 from jaxloss._core.parts import Part
 from jaxloss._kernels.choice import THREADS, defer, use_kernel
 
@@ -113,8 +114,8 @@ def _in_xla(rule: Rule, dtype: Any, entries: Any, scalars: Any, offsets: Array) 
 
 def _over_spans(implementation: str | None, rule: Rule, dtype: Any, *args: Any) -> Array:
     """Second derivatives differentiate both rules, and get XLA's."""
-    in_kernel = functools.partial(_in_kernel, implementation, rule, dtype)
-    return differentiated_as(in_kernel, functools.partial(_in_xla, rule, dtype))(*args)
+    found = _in_kernel(implementation, rule, dtype, *lax.stop_gradient(args))
+    return borrow_derivative(found, functools.partial(_in_xla, rule, dtype), *args)
 
 
 def _probabilities(groups: Any, position: Array, entries: Any, bounds: Any) -> Array:

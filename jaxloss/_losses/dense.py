@@ -13,7 +13,7 @@ from jaxloss._core.layout import AnyMesh, mesh_of, on_mesh, place, shown_layout
 from jaxloss._core.merge import merge
 from jaxloss._core.mesh import shard_start
 from jaxloss._core.metrics import Metrics
-from jaxloss._core.numerics import compute_type
+from jaxloss._core.numerics import compute_type, nan_or_one
 from jaxloss._core.objective import Objective
 from jaxloss._core.reduction import reduce_rows
 from jaxloss._core.shards import split_classes
@@ -92,7 +92,8 @@ def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Ar
     scores = blocks.score(keep(defined, keep(block.real, block.values)), block.form)
     power = blocks.exponent(keep(defined, scores - shift), block.scale)
     relative = jnp.exp(keep(block.real, power, -jnp.inf))
-    return keep(block.real, keep(defined, relative * jnp.exp(-log_total), jnp.nan))
+    undefined = nan_or_one(~defined).astype(relative.dtype)
+    return keep(block.real, jnp.where(defined, relative * jnp.exp(-log_total), undefined))
 
 
 def _without_classes(inputs: Canonical, plan: Plan) -> Result:

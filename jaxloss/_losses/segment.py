@@ -67,8 +67,8 @@ def sequence_softmax(
             wanted = "B + 1" if name == "offsets" else "B"
             raise ValueError(f"{name} must have shape [{wanted}], got {table.shape}")
         checks.check_size("sequences", table.shape[0] - (name == "offsets"))
-        if (known := checks.concrete(table)) is not None and isinstance(x.shape[0], int):
-            _check_spans(name, known, x.shape[0] * bound_size(axes))
+        if (known := checks.concrete(table)) is not None:
+            _check_spans(name, known, checks.at_most(x.shape[0] * bound_size(axes)))
     return _sequence_softmax(x, table, axes, offsets is None, implementation)
 
 
@@ -212,7 +212,7 @@ def _prepare(
             f"one id for each entry along axis 0 of {name} {x.shape}"
         )
     if isinstance(ids, np.ndarray):
-        ids = checks.saturate(ids, count)
+        ids = checks.saturate(ids, checks.at_most(count))
     if mask is not None:
         mask = checks.mask_array(mask)
         if not checks.broadcasts_to(mask.shape, x.shape[: mask.ndim]):
@@ -251,7 +251,7 @@ def _check_label_signs(labels: Any, ids: Any, mask: Any, count: int) -> None:
     known = [checks.concrete(x) for x in (labels, ids, np.True_ if mask is None else mask)]
     if known[0] is None or known[1] is None or known[2] is None:
         return
-    values, inside = known[0], (known[1] >= 0) & (known[1] < count)
+    values, inside = known[0], (known[1] >= 0) & (known[1] < checks.at_most(count))
     bad = (values < 0) & leading(inside, values.ndim) & leading(known[2] != 0, values.ndim)
     if bad.any():
         position = checks.first_position(bad)

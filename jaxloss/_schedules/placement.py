@@ -94,6 +94,9 @@ def choose_placement(
         tokens[0] += added
     if not any(tokens) and not vocab_axes and hidden_shards(mesh) == 1:
         return None
+    if not all(isinstance(size, int) for size in batch):
+        # The export would succeed, and JAX would then fail to call it.
+        raise ValueError(f"on a mesh, hidden needs a fixed batch shape; got {hidden.shape}")
     return Placement(mesh, tuple(tokens), vocab_axes, flattened)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloss._core.checks import at_most
 from jaxloss._core.numerics import compute_type, differentiated_as
 
 ALIGNMENT = 128  # Matrix units run an odd number of classes at about half their speed.
@@ -95,7 +96,7 @@ def choose_tiling(
     shape: tuple[int, int, int], products: tuple[Products, ...], chunk: int | None, whole_rows: bool
 ) -> Tiling:
     """The tiles for tokens x features x classes, by the rule in the manual."""
-    tokens, features, classes = shape
+    tokens, features, classes = at_most(shape[0]), *shape[1:]
     usual = (_CPU_TILE_BYTES if jax.default_backend() == "cpu" else _TILE_BYTES) // _ENTRY_BYTES
     if chunk is None:
         # Each chunk reads and writes the weight's gradient, which fewer tokens would not pay for.
@@ -103,8 +104,8 @@ def choose_tiling(
         if whole_rows:
             most = _power_below(_MOST_LOGITS // len(products) // classes)
             chunk = max(min(chunk, 2048, most), ALIGNMENT)
-        chunk = _even_size(tokens, chunk) if isinstance(tokens, int) else chunk
-    chunk = min(chunk, tokens) if isinstance(tokens, int) else chunk  # Else it is symbolic.
+        chunk = _even_size(tokens, chunk)
+    chunk = min(chunk, tokens)
     width = classes if whole_rows else max(usual // (chunk + features), 8 * ALIGNMENT)
     return Tiling(chunk, classes if classes < ALIGNMENT else _even_size(classes, width), products)
 

@@ -1,6 +1,5 @@
 """PaddlePaddle's five operators, with its argument names, defaults, shapes and weighting."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxloss
+from jaxloss._core.borrow import borrow_derivative
 from jaxloss.compat._arguments import array, errors_as, is_floating, is_traced
 
 __all__ = [
@@ -314,12 +314,5 @@ def _clipped(
     logits = jnp.asarray(logits)
     logits = logits if logits.dtype == np.float64 else logits.astype(np.float32)
     top = lax.stop_gradient(logits).max(axis, keepdims=True, initial=-np.inf)
-    return _at_least(logits - (lax.pmax(top, group) if group else top), -float(clip))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _at_least(x: Array, floor: float) -> Array:
-    return jnp.maximum(x, floor)
-
-
-_at_least.defjvp(lambda floor, primals, tangents: (_at_least(primals[0], floor), tangents[0]))
+    shifted = logits - (lax.pmax(top, group) if group else top)
+    return borrow_derivative(jnp.maximum(shifted, -float(clip)), lambda x: x, shifted)

@@ -53,6 +53,14 @@ def test_the_clip_uses_the_maximum_of_all_shards_and_spares_the_gradient():
         close(gradient, [[0, -1, 0, 1], [0] * 4])
 
 
+def test_the_clips_hessian_in_a_scan():
+    def loss(x):
+        return paddle.softmax_with_cross_entropy(x, [1], clip=1).sum()
+
+    hessian = jax.jit(jax.hessian(lambda x: jax.lax.map(loss, x[None]).sum()))(f32([0, -5]))
+    close(hessian, 0.19661193 * np.array([[1, -1], [-1, 1]]))
+
+
 def test_a_shard_map_needs_a_group():
     x, y = problem((2, 8))
     with pytest.raises(ValueError, match=r"pass group=\(\)"):

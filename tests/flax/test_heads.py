@@ -28,12 +28,6 @@ makers = pytest.mark.parametrize("make", [nnx_head, linen_head])
 tying = pytest.mark.parametrize("tied", [False, True])
 
 
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
 def test_both_heads_have_the_same_options():
     nnx_options = inspect.signature(CrossEntropyHead.__init__).parameters
     only_nnx = {"self", "in_features", "out_features", "kernel_metadata", "bias_metadata", "rngs"}

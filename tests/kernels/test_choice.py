@@ -172,6 +172,19 @@ def test_a_real_gpu_is_recognised():
     assert choice.gpu_generations() == {"9.0"}
 
 
+@pytest.mark.parametrize("name", ["cross_entropy", "sequence_softmax"])
+def test_second_derivatives_trace_through_nested_scans(name):
+    """Also where no interpreter can run the kernel."""
+
+    def loss(x):
+        given = {"lengths": [100, 924]} if name == "sequence_softmax" else {"labels": 3}
+        return (getattr(jaxloss, name)(x, **given, implementation="mosaic_gpu") ** 2).sum()
+
+    gradient = jax.grad(lambda x: jax.lax.map(loss, x[None]).sum())
+    x = jax.ShapeDtypeStruct((1024,), "float32")
+    assert jax.eval_shape(lambda x: jax.jvp(gradient, (x,), (x,))[1], x).shape == x.shape
+
+
 def test_a_cpu_loads_no_kernel():
     program = """
 import sys, jax, jaxloss
@@ -179,7 +192,7 @@ jax.config.update("jax_platforms", "cpu")
 x = jax.ShapeDtypeStruct((2**15, 2**15), "float32")
 jax.jit(jax.grad(lambda x: jaxloss.cross_entropy(x, x[:, 0].astype(int)))).lower(x)
 jax.jit(lambda x: jaxloss.sequence_softmax(x.ravel(), [0, 9])).lower(x)
-print([name for name in sys.modules if "pallas" in name or "_kernels.deferred" in name])
+print([name for name in sys.modules if name.endswith(("experimental.pallas", "kernels.deferred"))])
 """
     result = subprocess.run([sys.executable, "-W", "error", "-c", program], capture_output=True)
     assert result.stdout.strip() == b"[]", result

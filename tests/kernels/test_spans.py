@@ -69,7 +69,10 @@ def test_vmap_checkpoint_and_second_derivatives():
         def energy(x, lengths):
             return (softmax(x, lengths=lengths, implementation=implementation) ** 2).sum()
 
-        gradient = jax.grad(jax.checkpoint(energy))
+        def scanned(*args):
+            return jax.lax.map(lambda args: energy(*args), [x[None] for x in args]).sum()
+
+        gradient = jax.grad(jax.checkpoint(scanned))
         curvature = jax.grad(lambda x, lengths: (gradient(x, lengths) * x).sum())
         return jax.jit(jax.vmap(lambda *args: (gradient(*args), curvature(*args))))(x, lengths)
 

@@ -40,8 +40,8 @@ SLOW_TESTS = re.compile(
 )
 # These need what only one environment has, or are cheap, or have differed between versions of JAX.
 NEVER_SHARED = re.compile(
-    r"kernels/(?!test_choice)|mosaic_gpu|_parity\.py|test_notebook|nested_scans|hessian of a scan"
-    r"|test_(arguments|docs|imports|signatures)\.py|test_edge_cases\.py.*\[xla"
+    r"test_each_row_and_the_gradient|_parity\.py|test_notebook|nested_scans|hessian of a scan"
+    r"|test_(arguments|docs|imports|signatures)\.py|test_edge_cases\.py.*\[(xla|mosaic_gpu)"
 )
 
 

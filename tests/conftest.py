@@ -43,6 +43,11 @@ NEVER_SHARED = re.compile(
     r"test_each_row_and_the_gradient|_parity\.py|test_notebook|nested_scans|hessian of a scan"
     r"|test_(arguments|docs|imports|signatures)\.py|test_edge_cases\.py.*\[(xla|mosaic_gpu)"
 )
+# The longest, which only half 0 takes.
+FIRST_HALF = re.compile(
+    r"test_a_whole_run|test_the_(scaling_report|training_step|sharding_table)|test_training_lowers"
+    r"|test_drawn_calls\[mosaic_gpu"
+)
 
 
 def pytest_addoption(parser):
@@ -50,8 +55,7 @@ def pytest_addoption(parser):
         "--half",
         type=int,
         choices=(0, 1),
-        help="run every test, but only this half of its parameters, so that two versions of JAX "
-        "can share the suite",
+        help="run this half of each test's parameters, so that two versions of JAX share the suite",
     )
 
 
@@ -69,11 +73,12 @@ def pytest_collection_modifyitems(config, items):
 
 def _other_half(items, half):
     """In the order of a hash, since that of a grid would tie one parameter to the half."""
-    cases = collections.defaultdict(list)
+    cases, first = collections.defaultdict(list), {i for i in items if FIRST_HALF.search(i.nodeid)}
     for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
-        if not NEVER_SHARED.search(item.nodeid):
+        if item not in first and not NEVER_SHARED.search(item.nodeid):
             cases[item.nodeid.partition("[")[0]].append(item)
-    return {item for some in cases.values() if len(some) > 1 for item in some[1 - half :: 2]}
+    others = {item for some in cases.values() if len(some) > 1 for item in some[1 - half :: 2]}
+    return others | first if half else others
 
 
 @pytest.fixture(scope="module", params=["xla", "autodiff", "sharded", "sweep", "mosaic_gpu"])

@@ -167,7 +167,8 @@ def test_export_for_every_platform_with_a_symbolic_batch(name):
 
 def test_a_head_on_a_mesh_refuses_a_symbolic_batch():
     hidden, table, _, labels = head_problem((8,), 3, 6)
-    shapes = jax.export.symbolic_args_specs([hidden, table, labels], ["2 * n, _", None, "2 * n"])
+    arrays = hidden, table, np.int32(labels)
+    shapes = jax.export.symbolic_args_specs(arrays, ("2 * n, _", None, "2 * n"))
     with pytest.raises(ValueError, match="needs a fixed batch shape"):
         jax.eval_shape(functools.partial(jaxloss.linear_log_probs, mesh=cpu_mesh((2, 1))), *shapes)
 

@@ -34,7 +34,8 @@ hypothesis.settings.register_profile("long", max_examples=40, derandomize=False,
 hypothesis.settings.load_profile("quick")
 
 SLOW_TESTS = re.compile(
-    r"meshes|properties/|kernels/|test_(bench|convergence|cost|sizes|transforms)\.py|test_the_sharding_table|test_training_lowers"
+    r"meshes|properties/|kernels/|test_(bench|convergence|cost|sizes|transforms)\.py"
+    r"|test_the_sharding_table|test_training_lowers"
     r"|_parity\.py|test_optax\.py::test_(transforms|integer_labels|soft_labels)"
     r"|test_cross_entropy\.py.*[\[-](sharded|lean)\b|[\[-](autodiff|sweep|mosaic_gpu)\b"
 )

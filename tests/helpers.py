@@ -14,6 +14,7 @@ import jaxloss
 
 INF, NAN = np.inf, np.nan
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+PUBLIC_MODULES = ("jaxloss", "jaxloss.compat.optax", "jaxloss.compat.paddle", "jaxloss.flax")
 
 axis_types = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
 

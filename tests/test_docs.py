@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import PUBLIC_MODULES
+
 ROOT = Path(__file__).parent.parent
-MODULES = ("jaxloss", "jaxloss.flax", "jaxloss.compat.optax", "jaxloss.compat.paddle")
 EXAMPLES = {
     page.stem: "\n".join(found)
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -25,7 +26,7 @@ def test_examples(page):
 def test_the_reference_has_every_public_name_with_an_example():
     public = {
         f"{module.__name__}.{name}": getattr(module, name)
-        for module in map(importlib.import_module, MODULES)
+        for module in map(importlib.import_module, PUBLIC_MODULES)
         for name in module.__all__
     }
     page = (ROOT / "docs/reference.md").read_text("utf-8")

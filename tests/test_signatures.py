@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import jaxloss
+from tests.helpers import PUBLIC_MODULES
 
 PINNED = dict(
     line.split(" ", 1)
     for line in Path(__file__).with_name("signatures.txt").read_text("utf-8").splitlines()
 )
-MODULES = ("jaxloss", "jaxloss.compat.optax", "jaxloss.compat.paddle", "jaxloss.flax")
 
 
 def describe(name):
@@ -44,7 +44,7 @@ def test_a_released_signature_still_holds(name):
     assert extends(describe(name), PINNED[name]), " ".join(describe(name))
 
 
-@pytest.mark.parametrize("module", MODULES)
+@pytest.mark.parametrize("module", PUBLIC_MODULES)
 def test_every_public_name_is_pinned(module):
     assert {f"{module}.{name}" for name in importlib.import_module(module).__all__} <= set(PINNED)
 

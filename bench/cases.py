@@ -116,14 +116,17 @@ def cases(size: str) -> Iterator[Case]:
 
     for sizes in _HEADS[size]:
         targets = on_gpu(
-            Target(("optax", head.PADDED), 1),
-            Target(("Liger", "CCE", "Tokamax"), 1),
+            Target((FLOOR,), 1.25 if sizes[1] <= 768 else 1.05),
+            Target((PORTABLE,), 1),
+            Target(("optax", head.PADDED, "torch.compile", "Liger", "CCE", "Tokamax"), 1),
+            Target(("optax", head.PADDED), 1, subject=PORTABLE),
             Target(("jaxloss",), 0.6, subject=head.HALF),
             Target(("jaxloss",), 1.4, subject=head.LEAN),
             Target(("jaxloss",), 10.5, subject=head.TENFOLD),
         )
         memory = on_gpu(
             MemoryTarget("temporaries / optax's", lambda b: b["jaxloss"] / b["optax"], 0.4),
+            MemoryTarget("temporaries / xla's", lambda b: b["jaxloss"] / b[PORTABLE], 1),
             MemoryTarget("lean temporaries / GiB", lambda b: b[head.LEAN] / 2**30, 1),
             # The input is the hidden states, whose gradient is held in float32.
             MemoryTarget(
@@ -135,6 +138,15 @@ def cases(size: str) -> Iterator[Case]:
         yield Case(
             "head", _label(sizes, dtype), partial(head.contest, sizes, dtype), targets, memory
         )
+
+    ours = ("jaxloss", head.LOG_PROBS)
+    targets = on_gpu(*(Target((FLOOR,), 1.1, subject=name) for name in ours))
+    memory = on_gpu(
+        MemoryTarget("temporaries / MiB", lambda b: max(b[n] for n in ours) / 2**20, 256)
+    )
+    for sizes in _HEADS[size]:
+        build = partial(head.without_gradients, sizes, dtype)
+        yield Case("head, no gradient", _label(sizes, dtype), build, targets, memory)
 
     entries = _ENTRIES[size]
     for mean in (8,) if size == "tiny" else (8, 512, 32768):

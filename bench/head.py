@@ -1,4 +1,4 @@
-"""Contests for the language-model head: the mean loss and both its gradients."""
+"""Contests for the language-model head: the mean loss with both its gradients, and alone."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from jax import Array, lax
 import jaxloss
 from bench.harness import (
     FLOOR,
+    PORTABLE,
     Contest,
     Runner,
     installed,
@@ -22,7 +23,7 @@ from bench.harness import (
 )
 
 LEAN, HALF, TENFOLD = "jaxloss, lean", "jaxloss, half ignored", "jaxloss, 10x tokens"
-PADDED = "optax, padded"
+PADDED, LOG_PROBS = "optax, padded", "jaxloss, log-probs"
 _ALIGNMENT, _LIGER_CHUNK = 128, 2048
 
 
@@ -46,9 +47,13 @@ def _three_products(hidden: Array, weight: Array) -> tuple[Array, Array]:
     return logits @ weight, logits.T @ hidden
 
 
-def _plain(hidden: Array, weight: Array, labels: Array) -> Array:
+def _log_probs(hidden: Array, weight: Array, labels: Array) -> Array:
     log_p = jax.nn.log_softmax(hidden.astype(jnp.float32) @ weight.astype(jnp.float32).T)
-    return -jnp.take_along_axis(log_p, labels.clip(0)[:, None], 1)[:, 0].mean(where=labels >= 0)
+    return jnp.take_along_axis(log_p, labels.clip(0)[:, None], 1)[:, 0]
+
+
+def _plain(hidden: Array, weight: Array, labels: Array) -> Array:
+    return -_log_probs(hidden, weight, labels).mean(where=labels >= 0)
 
 
 def _optax(padded: bool, hidden: Array, weight: Array, labels: Array) -> Array:
@@ -58,6 +63,11 @@ def _optax(padded: bool, hidden: Array, weight: Array, labels: Array) -> Array:
     if padded:
         logits = jnp.where(jnp.arange(logits.shape[1])[None] < len(weight), logits, -jnp.inf)
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def _by_optax(classes: int) -> dict[str, Callable[..., Array]]:
+    names = ["optax", *[PADDED] * bool(classes % _ALIGNMENT)] if installed("optax") else []
+    return {name: partial(_optax, name == PADDED) for name in names}
 
 
 def _tokamax(hidden: Array, weight: Array, labels: Array) -> Runner:
@@ -105,15 +115,16 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
     halved = (hidden, weight, labels.at[::2].set(-100))
     tenfold = (jnp.tile(hidden, (10, 1)), weight, jnp.tile(labels, 10))
 
-    def in_jax(loss: Callable[..., Array], inputs: Any = inputs) -> Callable[[], Runner]:
+    def in_jax(loss: Callable[..., Array]) -> Callable[[], Runner]:
         return partial(jax_runner, jax.value_and_grad(loss, (0, 1)), *inputs)
 
     ours = jaxloss.linear_cross_entropy
-    builders = {"jaxloss": in_jax(ours)}
-    if installed("optax"):
-        builders["optax"] = in_jax(partial(_optax, False))
-        if len(weight) % _ALIGNMENT:
-            builders[PADDED] = in_jax(partial(_optax, True))
+    default = partial(jax_runner, jax.value_and_grad(ours, (0, 1)))
+    builders = {
+        "jaxloss": partial(default, *inputs),
+        PORTABLE: in_jax(partial(ours, implementation="xla")),
+    }
+    builders |= {name: in_jax(loss) for name, loss in _by_optax(len(weight)).items()}
     if torch_device():
         builders["torch.compile"] = partial(_in_torch, "torch.compile", *inputs)
     for name, module in (("Liger", "liger_kernel"), ("CCE", "cut_cross_entropy")):
@@ -127,8 +138,26 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
     value, (of_hidden, of_weight) = expected = reference(*inputs)
     entrants: Any = {FLOOR: (partial(jax_runner, _three_products, hidden, _aligned(weight)), None)}
     entrants |= {name: (build, expected) for name, build in builders.items()}
-    entrants[HALF] = in_jax(ours, halved), reference(*halved)
-    entrants[TENFOLD] = in_jax(ours, tenfold), (value, jnp.tile(of_hidden / 10, (10, 1)), of_weight)
+    entrants[HALF] = partial(default, *halved), reference(*halved)
+    entrants[TENFOLD] = (
+        partial(default, *tenfold),
+        (value, jnp.tile(of_hidden / 10, (10, 1)), of_weight),
+    )
     # These two are less accurate in a half type, and are timed all the same.
     tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, {"CCE": 0.1, "Tokamax": 0.1})
     return Contest(hidden.nbytes, tolerance, entrants, lenient)
+
+
+def without_gradients(sizes: tuple[int, int, int], dtype: str) -> Contest:
+    hidden, weight, _ = inputs = _inputs(*sizes, dtype)
+    log_p, ours = jax.jit(_log_probs)(*inputs), jaxloss.linear_cross_entropy
+
+    def alone(function: Callable[..., Array], inputs: Any = inputs) -> Callable[[], Runner]:
+        return partial(jax_runner, lambda *arrays: (function(*arrays),), *inputs)
+
+    entrants: Any = {FLOOR: (alone(lambda h, w: h @ w.T, (hidden, _aligned(weight))), None)}
+    entrants["jaxloss"] = alone(ours), -log_p.mean()
+    entrants[LOG_PROBS] = alone(jaxloss.linear_log_probs), log_p
+    others = {PORTABLE: partial(ours, implementation="xla")} | _by_optax(len(weight))
+    entrants |= {name: (alone(loss), -log_p.mean()) for name, loss in others.items()}
+    return Contest(hidden.nbytes, 1e-4, entrants)

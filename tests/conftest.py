@@ -49,6 +49,12 @@ FIRST_HALF = re.compile(
     r"test_a_whole_run|test_the_(scaling_report|training_step|sharding_table)|test_training_lowers"
     r"|test_drawn_calls\[mosaic_gpu"
 )
+# The interpreter needs a quarter of an hour for the head's kernel, so the halves take only a sample.
+NEITHER_HALF = re.compile(r"head/.*mosaic_gpu|kernels/test_head\.py|mosaic_gpu, head")
+SAMPLE = re.compile(
+    r"but_smoothing\[mosaic_gpu fast|any_size\[batch4.*gpu lean|rest\[50-0-mosaic_gpu fast"
+    r"|share_their_stages\[hv|test_log_probs_and_entropy\[None|test_a_mesh\[.*Auto"
+)
 
 
 def pytest_addoption(parser):
@@ -79,7 +85,9 @@ def _other_half(items, half):
         if item not in first and not NEVER_SHARED.search(item.nodeid):
             cases[item.nodeid.partition("[")[0]].append(item)
     others = {item for some in cases.values() if len(some) > 1 for item in some[1 - half :: 2]}
-    return others | first if half else others
+    dear = {item for item in items if NEITHER_HALF.search(item.nodeid)}
+    sample = {item for item in dear if SAMPLE.search(item.nodeid)}
+    return ((others | first if half else others) | dear) - sample
 
 
 @pytest.fixture(scope="module", params=["xla", "autodiff", "sharded", "sweep", "mosaic_gpu"])

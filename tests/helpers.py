@@ -1,6 +1,7 @@
 """What several test modules share."""
 
 import contextlib
+import itertools
 import re
 
 import jax
@@ -17,6 +18,14 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 PUBLIC_MODULES = ("jaxloss", "jaxloss.compat.optax", "jaxloss.compat.paddle", "jaxloss.flax")
 
 axis_types = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
+
+ROUTES, KERNEL_ROUTES = ("fast", "lean", "autodiff"), ("mosaic_gpu fast", "mosaic_gpu lean")
+
+
+def typed_routes(routes=ROUTES, dtypes=("float32", "bfloat16")):
+    """The head's `route` fixture in each `dtype`, and the kernel in the one that it takes."""
+    pairs = [*itertools.product(routes, dtypes), *itertools.product(KERNEL_ROUTES, ["bfloat16"])]
+    return pytest.mark.parametrize(("route", "dtype"), pairs, indirect=["route"])
 
 
 def f32(x):

@@ -72,6 +72,7 @@ PATHS = {
     "fast": lambda: functools.partial(jaxloss.linear_cross_entropy, chunk_size=24),
     "lean": lambda: functools.partial(jaxloss.linear_cross_entropy, chunk_size=24, schedule="lean"),
 }
+on_a_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="too long for the interpreter")
 types = pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 2.0**-8)])
 
 
@@ -81,9 +82,17 @@ def test_each_step(path, dtype, bound):
     close(curve(PATHS[path](), dtype), reference(), bound, 0)
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="too long for the interpreter")
+@on_a_gpu
 @types
 def test_each_step_by_the_kernel(dtype, bound):
     with running_kernels():
         loss = on_logits(jaxloss.cross_entropy, implementation="mosaic_gpu")
         close(curve(loss, dtype), reference(), bound, 0)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("path", ["fast", "lean"])
+def test_each_step_by_the_heads_kernel(path):
+    with running_kernels():
+        loss = functools.partial(PATHS[path](), implementation="mosaic_gpu")
+        close(curve(loss, "bfloat16"), reference(), 2.0**-8, 0)

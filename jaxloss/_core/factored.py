@@ -6,7 +6,8 @@ small operands. That needs a shift before the maximum is known, and the range of
 Nothing here is differentiated.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,50 +19,64 @@ from jaxloss._core.gpu.gradient import gradient
 from jaxloss._core.mesh import vary_alike
 from jaxloss._core.numerics import divide
 
-_SAMPLE = 128
+SAMPLE = 128
 _LARGEST_SUM = 2.0**60  # Its inverse, times a hidden state, must not flush to zero.
 
 
-def exponentials(block: Block) -> tuple[Frame, Sums, Array]:
-    """The frame, the sums and their bfloat16 gradient for a cotangent of 1 on `rest` alone.
+class Exponentials(NamedTuple):
+    frame: Frame
+    sums: Sums
+    unfinished: Array  # The bfloat16 gradient for a cotangent of 1 on `rest` alone.
+    at_label: Array  # The logit, if the block holds it.
 
-    The shift is the largest of the label's logit and a few others. If a row's maximum lies far
-    above that, the pass runs again with the maxima.
+
+def exponentials(block: Block) -> Exponentials:
+    """The shift is the largest of the label's logit and a few others.
+
+    If a row's maximum lies far above that, the pass runs again with the maxima.
     """
     block, form = vary_alike(block), block.form
     assert block.label is not None and form.axis == 1
     peak = blocks.find_peak(block.values, block) if form.peaks else None
+    at_label = blocks.pick(block.values, block.label, 1)
 
-    def largest_of(count: int | None) -> Array:
-        values, real = jax.tree.map(lambda x: x[:, :count], (block.values, block.real))
-        return keep(real, values, -jnp.inf).max(1, keepdims=True)
-
-    def attempt(largest: Array) -> tuple[Frame, Sums, Array]:
+    def attempt(largest: Array) -> Exponentials:
         frame = Frame(keep(block.live, blocks.shift_for(largest, form)), block.label, peak, None)
         sums = blocks.block_sums(block, frame, masked=False)
         unit = Sums(rest=jnp.ones_like(largest), gap=jnp.zeros_like(largest))
-        return frame, sums, gradient(None, block, frame, unit).astype(jnp.bfloat16)
-
-    def again(_: Any) -> tuple[Any, Array]:
-        return attempt(largest_of(None)), jnp.zeros_like(overflows)
+        unfinished = gradient(None, block, frame, unit).astype(jnp.bfloat16)
+        return Exponentials(frame, sums, unfinished, at_label)
 
     if peak is not None:
         return attempt(peak.value)
-    at_label = blocks.pick(block.values, block.label, 1)
-    at_label = keep(blocks.holds(block, block.label), at_label, -jnp.inf)
-    first = attempt(jnp.maximum(largest_of(_SAMPLE), at_label))
-    assert first[1].rest is not None
-    overflows = (first[1].rest > _LARGEST_SUM).any()
+    guess = keep(blocks.holds(block, block.label), at_label, -jnp.inf)
+    first = attempt(jnp.maximum(largest_of(block.values[:, :SAMPLE], block), guess))
+    return settle(first, lambda: attempt(largest_of(block.values, block)))
+
+
+def largest_of(values: Array, block: Block) -> Array:
+    """The largest real entry of each row, where `values` are the block's first columns."""
+    real = None if block.real is None else block.real[:, : values.shape[1]]
+    return keep(real, values, -jnp.inf).max(1, keepdims=True)
+
+
+def settle(
+    first: Exponentials, again: Callable[[], Exponentials], astray: Array | bool = False
+) -> Exponentials:
+    """`first`, unless its sums overflow or it is known to be `astray`."""
+    assert first.sums.rest is not None
+    fails = (first.sums.rest > _LARGEST_SUM).any() | astray
     # A loop of at most one step works in place, where a `cond` would copy the exponentials.
-    return lax.while_loop(lambda state: state[1], again, (first, overflows))[0]
+    return lax.while_loop(
+        lambda state: state[1], lambda _: (again(), jnp.zeros_like(fails)), (first, fails)
+    )[0]
 
 
-def factor_gradient(block: Block, unfinished: Array, cotangent: Sums) -> tuple[Array, Array]:
+def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> tuple[Array, Array]:
     """A matrix and a factor for each row, whose product is the gradient for `cotangent`."""
     assert block.label is not None and cotangent.rest is not None and cotangent.gap is not None
-    held = blocks.holds(block, block.label)
-    value = keep(held, blocks.pick(block.values, block.label, 1))
-    value, _ = vary_alike((value, cotangent))
+    held, unfinished = blocks.holds(block, block.label), found.unfinished
+    value, _ = vary_alike((keep(held, found.at_label), cotangent))
     _, pull_back = jax.vjp(lambda x: blocks.score(x, block.form), value)
     (at_pivot,) = pull_back(keep(held, cotangent.gap))
     # A shard far below the maximum has a factor of 0, and may yet hold the pivot.

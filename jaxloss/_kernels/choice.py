@@ -68,9 +68,13 @@ def on_cuda(
 
 
 def defer(
-    implementation: str | None, kernel: Callable[..., Any], results: Any, *operands: Any
+    implementation: str | None,
+    kernel: Callable[..., Any],
+    results: Any,
+    *operands: Any,
+    rank: int | None = None,
 ) -> Any:
     """`deferred.call`, whose rules a process without a kernel has no need to register."""
     from jaxloss._kernels import deferred
 
-    return deferred.call(implementation == MOSAIC_GPU, kernel, results, *operands)
+    return deferred.call(implementation == MOSAIC_GPU, kernel, rank, results, *operands)

@@ -28,22 +28,24 @@ _call.multiple_results = True
 class _Spec(NamedTuple):
     named: bool  # If not, the call lies in a branch for CUDA alone.
     kernel: Kernel
+    rank: int | None
     operands: Any  # The structures of both trees.
     results: Any
     like: tuple[tuple[int, Any] | None, ...]  # Each wanted result's model operand, and its type.
 
 
-def call(named: bool, kernel: Kernel, results: Any, *operands: Any) -> Any:
+def call(named: bool, kernel: Kernel, rank: int | None, results: Any, *operands: Any) -> Any:
     """Calls `kernel`, which has no derivative. Each result is given as `(operand, dtype)`.
 
-    Operands of rank 0 stay so unless `vmap` maps them. The others get each mapped axis in front.
+    Operands of rank 0 stay so unless `vmap` maps them. The others get each mapped axis in front,
+    unless the kernel takes only a first operand of `rank`: it is then called for each example.
     The first operand leads the layout on a mesh, and its rows must be independent of each other.
     """
     leaves, operand_tree = jax.tree.flatten(operands)
     pairs, result_tree = jax.tree.flatten(results, is_leaf=lambda x: type(x) is tuple)
     position = {id(x): i for i, x in enumerate(leaves)}
     like = tuple((position[id(x)], jnp.dtype(dtype)) for x, dtype in pairs)
-    found = _call.bind(*leaves, spec=_Spec(named, kernel, operand_tree, result_tree, like))
+    found = _call.bind(*leaves, spec=_Spec(named, kernel, rank, operand_tree, result_tree, like))
     return jax.tree.unflatten(result_tree, found)
 
 
@@ -75,10 +77,15 @@ def _map(axis: Any, operands: Any, dimensions: Any, *, spec: _Spec) -> tuple[Any
     if all(at is None for at in dimensions):
         results = _call.bind(*operands, spec=spec)
         return results, [None] * len(results)
-    operands = [
-        batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis) if jnp.ndim(x) else x
-        for x, at in zip(operands, dimensions, strict=True)
-    ]
+    models = {0, *(i for i, _ in filter(None, spec.like))}
+
+    def in_front(index: int, x: Array, at: int | None) -> Array:
+        if at is None and spec.rank is not None and index not in models:
+            return x[None]  # Shared by the examples, and not copied for each.
+        return batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis)
+
+    pairs = enumerate(zip(operands, dimensions, strict=True))
+    operands = [in_front(i, x, at) if jnp.ndim(x) else x for i, (x, at) in pairs]
     results = _call.bind(*operands, spec=spec)
     return results, [0] * len(results)
 
@@ -93,13 +100,15 @@ def _blanks(*operands: Array, spec: _Spec) -> list[Array]:
 
 
 def _compiled(spec: _Spec, *operands: Array) -> list[Array]:
-    if not all(isinstance(size, int) for size in operands[0].shape):  # A symbolic mapped axis.
+    shape = operands[0].shape
+    symbolic = not all(isinstance(size, int) for size in shape)  # Only a mapped axis can be.
+    if symbolic or len(shape) > (spec.rank or len(shape)):
 
         def on_slices(slices: list[Any]) -> list[Array]:
             pairs = zip(slices, operands, strict=True)
-            return _compiled(spec, *(x if x is not None else whole for x, whole in pairs))
+            return _compiled(spec, *(x.reshape(x.shape[1:]) if y is None else y for y, x in pairs))
 
-        return lax.map(on_slices, [x if x.ndim else None for x in operands])
+        return lax.map(on_slices, [x if x.shape[:1] == shape[:1] else None for x in operands])
     wanted = jax.tree.unflatten(spec.results, _local_types(spec, operands))
     return jax.tree.leaves(spec.kernel(wanted, *jax.tree.unflatten(spec.operands, operands)))
 

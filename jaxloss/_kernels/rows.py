@@ -17,6 +17,8 @@ from jaxloss._core.segments import leading
 from jaxloss._core.shards import Route
 from jaxloss._kernels.choice import THREADS, defer, on_cuda, use_kernel
 
+BY_CLASS = "takes class_weights or label_smoothing, but not both"
+
 _FEWEST_ROWS = 64
 _MOST_INNER_CLASSES = 256
 
@@ -24,7 +26,7 @@ _MOST_INNER_CLASSES = 256
 class RowInputs(NamedTuple):
     """Each leaf has a value for each row, or one for all."""
 
-    label: Array
+    label: Any  # None where a tile is known to hold none.
     scale: Array | None
     classes: Array | None  # Later columns are padding.
     live: Any = None  # This and `others` are for the gradient.
@@ -50,7 +52,7 @@ def takes(implementation: str | None, logits: Any, axis: int, soft: bool, by_cla
     if soft:
         lack = "takes class indices, not soft labels"
     elif by_class:
-        lack = "takes class_weights or label_smoothing, but not both"
+        lack = BY_CLASS
     elif isinstance(logits.size, int) and logits.size > MOST_ALONG_AXIS * logits.shape[axis]:
         lack = "takes at most 2**30 rows"
     return use_kernel(implementation, logits, lack, lambda: _is_faster(logits.shape, axis))
@@ -97,12 +99,16 @@ def measure(
     found = defer(
         implementation, functools.partial(_kernel, from_the_end, pull), wanted, values, rows
     )
+    return *complete(block, found), found.gradient
 
-    frame = Frame(keep(block.live, found.shift), label, found.peak, None)
+
+def complete(block: Block, found: Found) -> tuple[Frame, Sums]:
+    """The frame and sums of a block, from what a kernel found."""
+    assert block.label is not None and found.sums.gap is not None
+    frame = Frame(keep(block.live, found.shift), block.label, found.peak, None)
     sums = blocks.with_pivot(found.sums, blocks.widened(block), frame, masked=False)
     # The kernel's gap spares XLA a look-up in every row.
-    sums = sums._replace(gap=keep(blocks.holds(block, label), found.sums.gap))
-    return frame, sums, found.gradient
+    return frame, sums._replace(gap=keep(blocks.holds(block, block.label), found.sums.gap))
 
 
 def _kernel(form: Form, pull: Pull | None, wanted: Found, values: Array, rows: RowInputs) -> Found:

@@ -18,6 +18,8 @@ from jaxloss._core.layout import (
 )
 from jaxloss._core.numerics import compute_type
 from jaxloss._core.targets import Targets
+from jaxloss._kernels.choice import MOSAIC_GPU, on_cuda
+from jaxloss._kernels.head import Kernel, takes
 from jaxloss._losses.head_request import Arrays, HeadPlan
 from jaxloss._losses.request import Inputs, Plan, Scalars
 from jaxloss._losses.stages import Columns, canonicalise, describe_columns
@@ -25,7 +27,7 @@ from jaxloss._schedules import schedules
 from jaxloss._schedules.loops import Masks
 from jaxloss._schedules.placement import on_shards
 from jaxloss._schedules.tile import Extras, Operands, Tile, Work
-from jaxloss._schedules.tiling import choose_tiling
+from jaxloss._schedules.tiling import choose_tiling, for_kernel
 
 
 class ByClass(NamedTuple):
@@ -42,6 +44,7 @@ class Shard:
     real: Array | None
     plan: Plan
     head: HeadPlan
+    kernel: Kernel | None = None
 
     @property
     def targets(self) -> Targets:
@@ -54,7 +57,20 @@ class Shard:
     @property
     def sums_as_it_goes(self) -> bool:
         """Whether the forward pass can form the gradients."""
+        if self.plan.implementation == MOSAIC_GPU and not self.factored:
+            return False  # The kernel's gradient then needs the sums first.
         return not self.head.lean and self.plan.reduction != "none" and not self._at_once
+
+    @property
+    def factored(self) -> bool:
+        """Whether `_core/factored.py` applies."""
+        return self.head.products[0].dtype == jnp.bfloat16 and self.scalars.label_smoothing is None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Tokens, features and classes."""
+        tokens, features = self.operands.hidden[0].shape
+        return tokens, features, self.operands.weight[0].shape[self.head.products[0].class_axis]
 
     @property
     def _at_once(self) -> bool:
@@ -66,11 +82,14 @@ class Shard:
         masks, products = Masks(self.targets.kept, self.real), self.head.products
         if self._at_once:
             return schedules.at_once(work, products, self.operands, masks)
-        tokens, features = self.operands.hidden[0].shape
-        classes = self.operands.weight[0].shape[products[0].class_axis]
-        tiling = choose_tiling(
-            (tokens, features, classes), products, self.head.chunk_size, whole_rows
-        )
+        chunk = self.head.chunk_size
+        tiling = choose_tiling(self.shape, products, chunk, whole_rows)
+        if self.kernel:
+            factored, copied = (
+                whole_rows and self.factored,
+                self.kernel.copies(self.operands.weight[0]),
+            )
+            tiling = for_kernel(tiling, self.shape, chunk, factored=factored, copied=copied)
         schedule = schedules.summing if self.sums_as_it_goes else schedules.recomputing
         return schedule(work, tiling, self.operands, masks)
 
@@ -104,7 +123,12 @@ def run_head(
             vocab_axes=plan.vocab_axes + vocab_axes,
             batch_axes=plan.batch_axes + batch_axes,
         )
-        return on_shard(Shard(operands, real, here, head))
+        shard = Shard(operands, real, here, head)
+        if not takes(plan.implementation, operands.hidden[0], shard.shape[2], head.lack):
+            return on_shard(shard)
+        kernel = Kernel(plan.implementation, axes[0], sharded=bool(here.vocab_axes))
+        on_kernel = functools.partial(on_shard, dataclasses.replace(shard, kernel=kernel))
+        return on_cuda(plan.implementation, on_kernel, functools.partial(on_shard, shard))
 
     with on_mesh(mesh):
         hidden = tuple(place(x, shown_layout(x), mesh) for x in arrays.hidden)

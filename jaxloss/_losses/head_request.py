@@ -18,6 +18,7 @@ from jaxloss._core.layout import (
 )
 from jaxloss._core.mesh import AxisName, check_disjoint
 from jaxloss._core.numerics import compute_type
+from jaxloss._kernels import rows
 from jaxloss._kernels.choice import MOSAIC_GPU, cannot_run
 from jaxloss._losses.request import Inputs, Plan, prepare
 from jaxloss._schedules.placement import Placement, choose_placement
@@ -41,6 +42,7 @@ class HeadPlan:
     chunk_size: int | None
     lean: bool
     placement: Placement | None
+    lack: str | None  # Why the kernel cannot take it.
 
 
 def prepare_head(
@@ -89,8 +91,9 @@ def prepare_head(
         "logits", hidden, labels, axis=-1, head=(weight, width), **names, **options
     )
 
-    if plan.implementation == MOSAIC_GPU:
-        raise cannot_run("has no kernel for the fused head")
+    lack = _kernel_lacks(products, inputs)
+    if lack and plan.implementation == MOSAIC_GPU:
+        raise cannot_run(lack)
 
     arrays = Arrays(hiddens, weights, bias)
     placement = choose_placement(
@@ -100,7 +103,24 @@ def prepare_head(
         *named,
         asked=mesh is not None,
     )
-    return arrays, inputs, plan, HeadPlan(products, chunk_size, schedule == "lean", placement)
+    return arrays, inputs, plan, HeadPlan(products, chunk_size, schedule == "lean", placement, lack)
+
+
+def _kernel_lacks(products: tuple[Products, ...], inputs: Inputs) -> str | None:
+    how = products[0]
+    if len(products) > 1:
+        return "has no kernel for distillation"
+    if how.dtype.name != "bfloat16":
+        return f"takes bfloat16 hidden states, got {how.dtype}"
+    if how.logits_dtype.itemsize < 4:
+        return f"keeps the logits in float32, but preferred_element_type is {how.logits_dtype}"
+    try:
+        for precision in how.precision if isinstance(how.precision, tuple) else [how.precision]:
+            jax.lax.Precision(precision)  # All of these are alike in bfloat16.
+    except ValueError:
+        return f"has one algorithm for its products, got precision={how.precision!r}"
+    by_class = inputs.class_weights is not None and inputs.scalars.label_smoothing is not None
+    return rows.BY_CLASS if by_class else None
 
 
 def _check_labels(labels: ArrayInput, hidden: Any) -> Any:

@@ -4,6 +4,7 @@ The outer loop cuts the classes into strips, so that a strip's gradient is finis
 before it is rounded. The inner loop takes chunks of the kept tokens, and stops when they run out.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,14 +24,6 @@ class Masks(NamedTuple):
     real: Array | None  # [1, classes]
 
 
-class Backward(NamedTuple):
-    """What a pass needs for gradients. The last two are None, or as a pass returned them."""
-
-    wanted: Operands  # None where no gradient is wanted.
-    cotangent: Any = None
-    notes: Any = None
-
-
 class _Gradients(NamedTuple):
     by_token: Any  # Of the first hidden states and of the extras.
     by_class: Any  # Of the first weight and of the extras.
@@ -38,19 +31,27 @@ class _Gradients(NamedTuple):
 
 
 def run_pass(
-    work: Work, tiling: Tiling, operands: Operands, masks: Masks, backward: Backward | None = None
+    work: Work,
+    tiling: Tiling,
+    operands: Operands,
+    masks: Masks,
+    wanted: Operands | None = None,
+    cotangent: Any = None,
+    notes: Any = None,
 ) -> tuple[Any, Any, Operands | None]:
     """Outputs and notes, with a leading axis of strips and 0 for skipped tokens; and gradients.
 
-    Those are in the compute type, but for the weight's if there are several strips.
+    Those are formed where `wanted` is not None. They are in the compute type, but for the weight's
+    if there are several strips. `cotangent` and `notes` are as an earlier pass returned them, for
+    the same strips or for whole rows.
     """
     operands, masks = _vary(operands, masks, work.axes)
     width, axis = tiling.classes, tiling.products[0].class_axis
     classes = operands.weight[0].shape[axis]
     chunks = _chunk_rows(masks.kept, tiling.tokens)
-    wanted = None if backward is None else backward.wanted
     gradients = _Gradients(None, None, None) if wanted is None else _regroup(only(wanted, operands))
-    seeds = None if backward is None else backward[1:]
+    strips = -(-classes // width)
+    seeds = jax.tree.map(lambda x: jnp.broadcast_to(x, (strips, *x.shape[1:])), (cotangent, notes))
 
     def zeros(tree: Any) -> Any:
         return jax.tree.map(
@@ -60,7 +61,7 @@ def run_pass(
     def strip(total: _Gradients, inputs: Any) -> tuple[_Gradients, Any]:
         fresh, seeds = inputs
         first = jnp.minimum(fresh, classes - width)  # The last strip may overlap its neighbour.
-        part, real = _cut_strip(operands, masks.real, tiling, first, fresh)
+        part, real = _cut_strip(operands, masks.real, tiling, first, fresh, wanted is not None)
         start = total._replace(by_class=None)
         if wanted is not None:
             start = total._replace(by_class=zeros(_regroup(only(wanted, part)).by_class))
@@ -110,13 +111,14 @@ def _chunk_rows(kept: Array, size: int) -> tuple[Array, Array]:
     """The kept tokens' rows in chunks, filled up with rows out of range; and the chunks in use."""
     tokens, count = kept.shape[0], kept.sum(dtype=jnp.int32)
     chunks = (tokens + size - 1) // size
-    position = jnp.arange(chunks * size, dtype=jnp.int32).reshape(chunks, size)
-    order = jnp.argsort(~kept[:, 0]).astype(jnp.int32).at[position].get(mode="clip")
-    return jnp.where(position < count, order, tokens + position), -(-count // size)
+    position = jnp.arange(chunks * size, dtype=jnp.int32)
+    place = keep(kept[:, 0], kept[:, 0].cumsum(dtype=jnp.int32) - 1, chunks * size)
+    rows = (tokens + position).at[place].set(position[:tokens], mode="drop")
+    return rows.reshape(chunks, size), -(-count // size)
 
 
 def _cut_strip(
-    operands: Operands, real: Array | None, tiling: Tiling, first: Array, fresh: Array
+    operands: Operands, real: Array | None, tiling: Tiling, first: Array, fresh: Array, scrubs: bool
 ) -> tuple[Operands, Array | None]:
     """The operands of the columns from `first`, of which those before `fresh` are not real."""
     width = tiling.classes
@@ -126,7 +128,9 @@ def _cut_strip(
 
     real, by_class = jax.tree.map(cut, (real, operands.extras.by_class))
     weights = tuple(
-        scrub(cut(weight, how.class_axis), real, how.class_axis).astype(how.dtype)
+        scrub(cut(weight, how.class_axis), real if scrubs else None, how.class_axis).astype(
+            how.dtype
+        )
         for weight, how in zip(operands.weight, tiling.products, strict=True)
     )
     if operands.weight[0].shape[tiling.products[0].class_axis] % width:
@@ -161,18 +165,18 @@ def _over_tokens(
         pairs = zip(tiling.products, hidden, operands.weight, strict=True)
         logits = tuple(how.logits(*pair) for how, *pair in pairs)
         extras = extras._replace(by_token=take(extras.by_token))
-        tile = Tile(logits, extras, real)
+        cotangent, notes = take(seeds)
+        tile = Tile(logits, extras, real, (hidden[0], operands.weight[0]), notes)
         if wanted is None:
             # Through the forward rules inside, which a second derivative can differentiate.
             outputs, _, notes = jax.vjp(
                 lambda z: work(tile._replace(logits=z)), logits, has_aux=True
             )
             return (outputs, notes), _Gradients(None, None, None)
-        cotangent, notes = take(seeds)
-        pulled = work.pull(tile._replace(notes=notes), wanted.extras, cotangent)
+        pulled = work.pull(tile, wanted.extras, cotangent)
         needed = wanted.hidden[0] is not None, wanted.weight[0] is not None
         of_hidden, of_weight = tiling.products[0].pull_back(
-            hidden[0], operands.weight[0], pulled.of_logits, pulled.by_row, needed
+            *tile.factors, pulled.of_logits, pulled.by_row, needed
         )
         by_token, by_class, shared = pulled.of_extras
         found = pulled[:2] if cotangent is None else (None, None)
@@ -188,4 +192,22 @@ def _over_tokens(
 
     found = jax.eval_shape(visit, all_rows[0])[0]
     found = jax.tree.map(lambda x: zeros_as(x, (tokens, 1), count), found)
+    if tiling.eager:
+        return _run_ahead(step, count, len(all_rows), (found, total))
     return lax.fori_loop(jnp.zeros_like(count), count, step, (found, total))
+
+
+def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state: Any) -> Any:
+    """`step` for the first chunk, and for the others before `count`.
+
+    A GPU's host waits for the condition of a loop, last of all when no work is left to hide that.
+    XLA can count these loops instead. It unrolls the first, and then neither writes nor reads the
+    zeros that the sums start from. The bounds are traced, since a `scan` may lose derivative rules.
+    """
+
+    def if_needed(index: Array, state: Any) -> Any:
+        return lax.cond(index < count, step, lambda _, state: state, index, state)
+
+    zero = jnp.zeros_like(count)
+    state = lax.fori_loop(zero, zero + 1, step, state)
+    return state if most == 1 else lax.fori_loop(zero + 1, zero + most, if_needed, state)

@@ -34,6 +34,7 @@ class Tile(NamedTuple):
     logits: tuple[Array, ...]
     extras: Extras
     real: Array | None  # Other columns are padding, or belong to another tile.
+    factors: tuple[Array, Array]  # The hidden states and the weight of the first logits.
     notes: Any = None  # On a second visit, those of the first.
 
 

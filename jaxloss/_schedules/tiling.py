@@ -16,6 +16,8 @@ ALIGNMENT = 128  # Matrix units run an odd number of classes at about half their
 _TILE_BYTES, _CPU_TILE_BYTES = 820 * 2**20, 12 * 2**20
 _ENTRY_BYTES = 6  # A logit or a weight, and its gradient: one in float32 and one in a half type.
 _MOST_LOGITS = 2**29
+_MOST_GATHERED = 2**26  # Entries of the hidden states.
+_LITTLE_WORK = 2**38  # Multiply-adds in a product. Three take 2.5 ms on an H100.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +92,8 @@ class Tiling:
     tokens: int
     classes: int  # At least the width of the weights, for whole rows.
     products: tuple[Products, ...]
+    eager: bool = False  # Whether to spare the host some waits, at the price of more code.
+    alone: "Tiling | None" = None  # Larger tiles, for a pass that stores none of their logits.
 
 
 def choose_tiling(
@@ -108,6 +112,24 @@ def choose_tiling(
     chunk = min(chunk, tokens)
     width = classes if whole_rows else max(usual // (chunk + features), 8 * ALIGNMENT)
     return Tiling(chunk, classes if classes < ALIGNMENT else _even_size(classes, width), products)
+
+
+def for_kernel(
+    usual: Tiling, shape: tuple[int, int, int], chunk: int | None, *, factored: bool, copied: bool
+) -> Tiling:
+    """The tiles for a kernel that forms the logits.
+
+    If `factored`, it stores a third of the bytes of whole rows. It may need the weight `copied`.
+    """
+    tokens, features, classes = shape
+    size = usual.tokens
+    if chunk is None and factored and size * features * classes < _LITTLE_WORK:
+        size = min(_even_size(tokens, 2 * size), tokens)
+    alone = None
+    if not copied or usual.classes >= classes:
+        chunk = chunk or _even_size(tokens, max(_MOST_GATHERED // max(features, 2048), ALIGNMENT))
+        alone = Tiling(min(chunk, tokens), classes, usual.products, eager=True)
+    return Tiling(size, usual.classes, usual.products, eager=True, alone=alone)
 
 
 def _power_below(number: int) -> int:

@@ -1,7 +1,10 @@
+import contextlib
+
 import jax
 import pytest
 
 from jaxloss._schedules import tiling
+from tests.helpers import ROUTES, running_kernels
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -13,7 +16,10 @@ def exact_products_and_narrow_strips():
         yield
 
 
-@pytest.fixture(params=["fast", "lean", "autodiff"])
+@pytest.fixture(params=ROUTES)
 def route(request):
-    """The keywords that pick one way to run the head."""
-    return {"implementation" if request.param == "autodiff" else "schedule": request.param}
+    """The keywords that pick one way to run the head. `typed_routes` adds the kernel's."""
+    *kernel, name = request.param.split(" ")
+    keywords = {"implementation" if name == "autodiff" else "schedule": name}
+    with running_kernels() if kernel else contextlib.nullcontext():
+        yield keywords | ({"implementation": "mosaic_gpu"} if kernel else {})

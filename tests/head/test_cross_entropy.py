@@ -9,12 +9,28 @@ import pytest
 
 import jaxloss
 from tests import oracle
-from tests.helpers import INF, NAN, close, every_option, f32, gpu_formulation, head_problem, near
+from tests.helpers import (
+    INF,
+    NAN,
+    close,
+    every_option,
+    f32,
+    gpu_formulation,
+    head_problem,
+    near,
+    on_hopper,
+    typed_routes,
+)
 
 TABLE = f32([[1, 0], [0, 1], [1, 1]])
 # The gradient of the logits is rounded for the products, and each result once more.
 BOUNDS = {"float32": 1e-5, "bfloat16": 2**-7, "float16": 2**-10}
 schedules = pytest.mark.parametrize("schedule", ["fast", "lean"])
+both_types, one_type = typed_routes(), typed_routes(dtypes=["float32"])
+
+
+def by_kernel(route):
+    return route.get("implementation") == "mosaic_gpu"
 
 
 def with_gradients(hidden, weight, labels, bias=None, scale=1.0, **options):
@@ -44,7 +60,7 @@ def check(arrays, route, layout="vh", **options):
         near(*pair, BOUNDS[hidden.dtype.name])
 
 
-@schedules
+@typed_routes(["fast", "lean"], ["float32"])
 @pytest.mark.parametrize(
     ("batch", "features", "classes", "chunk", "layout"),
     [
@@ -55,18 +71,25 @@ def check(arrays, route, layout="vh", **options):
         ((3,), 1, 2, 100, "vh"),
     ],
 )
-def test_any_size(schedule, batch, features, classes, chunk, layout):
-    route = {"schedule": schedule, "chunk_size": chunk}
-    check(head_problem(batch, features, classes), route, layout)
+def test_any_size(route, dtype, batch, features, classes, chunk, layout):
+    arrays = head_problem(batch, features, classes, dtype=jnp.dtype(dtype))
+    check(arrays, route | {"chunk_size": chunk}, layout)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "smoothing"), [("float32", 0.1), ("bfloat16", 0.1), ("bfloat16", 0), ("float16", 0)]
-)
-def test_every_option(route, dtype, smoothing):
+def check_every_option(route, dtype, **changes):
     arrays = head_problem((3, 7), 12, 2111, 2000, jnp.dtype(dtype))
-    options = every_option((3, 7), 2111, 2000) | {"label_smoothing": smoothing}
-    check(arrays, route | {"chunk_size": 8}, **options)
+    check(arrays, route | {"chunk_size": 8}, **every_option((3, 7), 2111, 2000) | changes)
+
+
+@both_types
+def test_every_option(route, dtype):
+    """The kernel takes class weights or smoothing, but not both."""
+    check_every_option(route, dtype, **{"class_weights": None} if by_kernel(route) else {})
+
+
+@typed_routes(dtypes=["bfloat16", "float16"])
+def test_every_option_but_smoothing(route, dtype):
+    check_every_option(route, dtype, label_smoothing=0)
 
 
 @schedules
@@ -76,14 +99,13 @@ def test_the_gpu_formulation(schedule):
         check(arrays, {"schedule": schedule}, **every_option((21,), 2111, 2000))
 
 
-@schedules
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_metrics_and_a_normalizer(schedule, dtype):
+@typed_routes(["fast", "lean"])
+def test_metrics_and_a_normalizer(route, dtype):
     hidden, table, bias, labels = head_problem((21,), 12, 2111, dtype=jnp.dtype(dtype))
     options = every_option((21,), 2111) | {"normalizer": 7.0, "label_smoothing": 0}
     want = oracle.linear(hidden, table, labels, bias, **options)
     assert 0 < want.correct < want.weight_sum
-    options |= {"schedule": schedule, "chunk_size": 8, "return_metrics": True}
+    options |= route | {"chunk_size": 8, "return_metrics": True}
     trained, gradients = with_gradients(hidden, table, labels, bias, **options)
     near(gradients[1], want.gradients[1], BOUNDS[dtype])
     for value, metrics in (
@@ -95,7 +117,7 @@ def test_metrics_and_a_normalizer(schedule, dtype):
             close(getattr(metrics, field), getattr(want, field))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@both_types
 def test_gradient_of_every_other_input(route, dtype):
     hidden, table, _, labels = head_problem((6,), 4, 5, dtype=jnp.dtype(dtype))
     options = every_option((6,), 5) | {"normalizer": None}
@@ -129,10 +151,10 @@ def test_tied_embeddings(route):
     near(jax.jit(jax.grad(loss))(table), want)
 
 
-@schedules
-def test_float32_master_weights(schedule):
-    hidden, table, bias, labels = head_problem((21,), 12, 2111, dtype=jnp.bfloat16)
-    check((hidden, f32(table), bias, labels), {"schedule": schedule})
+@typed_routes(["fast", "lean"], ["bfloat16"])
+def test_float32_master_weights(route, dtype):
+    hidden, table, bias, labels = head_problem((21,), 12, 2111, dtype=jnp.dtype(dtype))
+    check((hidden, f32(table), bias, labels), route)
 
 
 @schedules
@@ -156,7 +178,7 @@ def test_float64(schedule):
     near(gradients[1], want.gradients[1], 1e-13)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@both_types
 def test_nan_in_ignored_rows_and_padding(route, dtype):
     hidden = jnp.array([[1, 0], [NAN, NAN]], dtype)
     table = jnp.array([*TABLE, [NAN, INF]], dtype)
@@ -166,21 +188,26 @@ def test_nan_in_ignored_rows_and_padding(route, dtype):
     assert all(np.isfinite(f32(g)).all() and not g[-1].any() for g in gradients)
 
 
-def test_per_token_cotangents(route):
+@one_type
+def test_per_token_cotangents(route, dtype):
     options = {"scale": f32([1, 3]), "reduction": "none", "chunk_size": 1}
-    _, gradients = with_gradients(f32(np.eye(2)), TABLE, [0, 2], **route, **options)
-    close(gradients[1], [[-0.5776812, 0.4660872], [0.1553624, 1.266956], [0.4223188, -1.733044]])
+    _, gradients = with_gradients(jnp.eye(2, dtype=dtype), TABLE, [0, 2], **route, **options)
+    want = [[-0.5776812, 0.4660872], [0.1553624, 1.266956], [0.4223188, -1.733044]]
+    close(gradients[1], want, BOUNDS[dtype])
 
 
-def test_the_weights_gradient_is_summed_in_float32(route):
-    hidden, table = jnp.ones((4096, 1), jnp.bfloat16), jnp.zeros((2, 1), jnp.bfloat16)
+@typed_routes(dtypes=["bfloat16"])
+def test_the_weights_gradient_is_summed_in_float32(route, dtype):
+    if by_kernel(route) and not on_hopper():
+        pytest.skip("too long for the interpreter")
+    hidden, table = jnp.ones((4096, 1), dtype), jnp.zeros((2, 1), dtype)
     options = {"reduction": "sum", "chunk_size": 2, **route}
     value, gradients = with_gradients(hidden, table, np.zeros(4096, int), **options)
     close(value, 4096 * np.log(2))
     close(gradients[1], [[-2048], [2048]])
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@both_types
 @pytest.mark.parametrize(
     ("top", "label"), [(200, 0), (50, 0), (35, 0), (25, 2100), (-300, 2100)], ids=str
 )
@@ -195,12 +222,15 @@ def test_a_label_far_below_or_above_the_rest(route, dtype, top, label):
     close(gradients[1], want.gradients[1], max(BOUNDS[dtype], 1e-4), 1e-30)
 
 
-def test_strips_of_minus_infinity(route):
+@typed_routes(dtypes=["bfloat16"])
+def test_strips_of_minus_infinity(route, dtype):
     bias = f32(np.where(np.arange(2111) < 2109, -INF, np.arange(2111) - 2108))
-    hidden, table = jnp.zeros((1, 2), jnp.bfloat16), jnp.ones((2111, 2), jnp.bfloat16)
+    hidden, table = jnp.zeros((1, 2), dtype), jnp.ones((2111, 2), dtype)
     value, gradients = with_gradients(hidden, table, [2110], bias, **route)
     close(value, 0.31326169)
-    close(gradients[2], np.pad([0.26894142, -0.26894142], (2109, 0)))
+    # The kernel sums the bias's gradient from the rounded one of the logits.
+    bound = BOUNDS[dtype if by_kernel(route) else "float32"]
+    close(gradients[2], np.pad([0.26894142, -0.26894142], (2109, 0)), bound)
     assert np.isfinite(f32(gradients[0])).all()
 
 
@@ -213,7 +243,7 @@ def test_a_float16_loss_scale_keeps_small_gradients(route):
         close(got, wanted * 2**20, BOUNDS["float16"], 0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@both_types
 def test_a_bad_label(route, dtype):
     hidden, table = jnp.eye(2, dtype=dtype), jnp.asarray(TABLE, dtype)
     with pytest.raises(ValueError, match=r"^linear_cross_entropy: labels must lie in \[0, 3\)"):
@@ -226,14 +256,15 @@ def test_a_bad_label(route, dtype):
 
 
 @pytest.mark.parametrize("labels", [[], [-100, -100]], ids=["no tokens", "all ignored"])
-def test_nothing_to_count(route, labels):
+@one_type
+def test_nothing_to_count(route, dtype, labels):
     value, gradients = with_gradients(
-        f32(np.ones((len(labels), 2))), TABLE, np.int32(labels), **route
+        jnp.ones((len(labels), 2), dtype), TABLE, np.int32(labels), **route
     )
     assert value == 0 and not gradients[0].any() and not gradients[1].any()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@both_types
 def test_second_derivatives(route, dtype):
     def loss(hidden):
         options = {"layout": "vh", "reduction": "sum", **route}
@@ -243,7 +274,7 @@ def test_second_derivatives(route, dtype):
     # A Hessian's entries are differences of terms that are twice as large.
     near(jax.jit(jax.hessian(loss))(hidden)[0], want, 2 * BOUNDS[dtype])
     reverse = jax.jit(jax.grad(lambda hidden: jax.grad(loss)(hidden)[0].astype(np.float32)))
-    if "implementation" in route:
+    if "schedule" not in route:
         near(reverse(hidden), want, 2 * BOUNDS[dtype])
     else:
         with pytest.raises(ValueError, match="Reverse-mode differentiation does not work"):

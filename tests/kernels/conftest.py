@@ -1,5 +1,7 @@
+import jax
 import pytest
 
+from jaxloss._kernels import choice
 from tests.helpers import running_kernels
 
 
@@ -7,3 +9,12 @@ from tests.helpers import running_kernels
 def kernels():
     with running_kernels():
         yield
+
+
+@pytest.fixture
+def gpu(monkeypatch, request):
+    """Pretends that this host has one GPU, by default an H100."""
+    monkeypatch.setattr(choice, "gpu_generations", lambda: {getattr(request, "param", "9.0")})
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

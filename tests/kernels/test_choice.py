@@ -23,15 +23,6 @@ OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0, "temperature": 2.0, "z_loss":
 LARGE = (4096, 32768)
 
 
-@pytest.fixture
-def gpu(monkeypatch, request):
-    """Pretends that this host has one GPU, by default an H100."""
-    monkeypatch.setattr(choice, "gpu_generations", lambda: {getattr(request, "param", "9.0")})
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
-
-
 def lowered(function, *args):
     return jax.export.export(jax.jit(function), platforms=["cuda"])(*args).mlir_module()
 
@@ -158,7 +149,6 @@ def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
         ("but not both", lambda: loss(x, labels, **both)),
         ("would gather", lambda: loss(place(cpu_mesh(), x, "data"), np.asarray(labels))),
         ("no mesh axis splits", lambda: softmax(place(cpu_mesh(kind=EXPLICIT), x, "data"))),
-        ("fused head", lambda: jaxloss.linear_cross_entropy(x, np.ones((9, 6)), labels, **KERNEL)),
     ]
     for message, call in calls:
         with pytest.raises(ValueError, match=f'implementation="mosaic_gpu" .*{message}'):

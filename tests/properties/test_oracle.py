@@ -31,6 +31,7 @@ CALLS = {
     "sweep": st.sampled_from(WAYS).flatmap(dense_calls) | dense_calls(kinds=LIKELIHOODS),
     "mosaic_gpu, logits": dense_calls(implementation="mosaic_gpu"),
     "mosaic_gpu, ragged": ragged_calls(implementation="mosaic_gpu"),
+    "mosaic_gpu, head": head_calls(names=("linear_cross_entropy", "linear_log_probs"), kernel=True),
 }
 
 

@@ -29,18 +29,26 @@ def supports(block: Block, parts: Parts) -> bool:
 
 
 def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
-    pull: Any = jax.tree.map(lambda x: keep(block.live, x), slopes(cotangent, block.scale))
+    pull = live_slopes(block, cotangent)
     assert frame.pivot is not None
     if block.form.kind != "logits":
         picked = blocks.pick(blocks.widened(block).values, frame.pivot, block.form.axis)
         picked = keep(block.live, picked)
         (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
         return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
+    return _in_slabs(
+        _of_any_logits, parts, block, frame.pivot, live_shift(block, frame.shift), pull
+    )
 
-    # A shift above any score spares dead rows an operand of their own.
+
+def live_shift(block: Block, shift: Array) -> Array:
+    """A shift above any score spares dead rows an operand of their own."""
     top = float(jnp.finfo(block.dtype).max) if block.form.softcap is None else 1
-    shift = keep(block.live, frame.shift, top)
-    return _in_slabs(_of_any_logits, parts, block, frame.pivot, shift, pull)
+    return keep(block.live, shift, top)
+
+
+def live_slopes(block: Block, cotangent: Sums) -> Any:
+    return jax.tree.map(lambda x: keep(block.live, x), slopes(cotangent, block.scale))
 
 
 def slopes(cotangent: Sums, scale: Array | None) -> Sums:

@@ -18,12 +18,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._core.block import Form
 from jaxloss._core.layout import pad_to
+from jaxloss._kernels import partials
 from jaxloss._kernels.choice import THREADS
-from jaxloss._kernels.mosaic import cluster, partials, tuning
+from jaxloss._kernels.mosaic import cluster, tuning
 from jaxloss._kernels.mosaic.inline import inlined
 from jaxloss._kernels.mosaic.launch import PART, launch, load, store, sync
-from jaxloss._kernels.mosaic.partials import Partial, Tile
 from jaxloss._kernels.mosaic.tilings import Tiling
+from jaxloss._kernels.partials import Partial, Tile
 from jaxloss._kernels.rows import Found, Pull, RowInputs
 
 

@@ -1,4 +1,4 @@
-"""The settings and the few operations that all kernels share. A block is one warpgroup."""
+"""The settings and the few operations that all kernels share."""
 
 import threading
 from collections.abc import Callable
@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-BLOCK, PART = "jaxloss_block", "jaxloss_cluster"
+BLOCK, PART, GROUP = "jaxloss_block", "jaxloss_cluster", "jaxloss_warpgroup"
 
 _plgpu: Any = plgpu  # For names that JAX 0.10 lacks.
 _interpreter = threading.Lock()  # It has one state for the whole process.
@@ -25,10 +26,11 @@ def launch(
     name: str,
     blocks: int,
     parts: int = 1,
+    groups: int = 1,
 ) -> Any:
     """Runs `body` on references to three trees, in `blocks` clusters of `parts` blocks each.
 
-    An operand of rank 0 arrives as its value.
+    A block has `groups` warpgroups. An operand of rank 0 arrives as its value.
     """
     leaves, structure = jax.tree.flatten((operands, results, scratch))
     first_result = len(jax.tree.leaves(operands))
@@ -40,7 +42,8 @@ def launch(
         body(*jax.tree.unflatten(structure, [*given, *refs[first_result:]]))
 
     on_leaves.__name__ = name
-    cluster: Any = {"cluster": (parts,), "cluster_names": (PART,)} if parts > 1 else {}
+    cluster: Any = {"cluster": (parts,), "cluster_names": (PART,)} if parts * groups > 1 else {}
+    threads: Any = {"num_threads": groups, "thread_name": GROUP} if groups > 1 else {}
     with jax.enable_x64(False):
         outputs = plgpu.kernel(
             on_leaves,
@@ -54,6 +57,7 @@ def launch(
                 unsafe_no_auto_barriers=True,  # Or each store has two. The kernels call `sync`.
             ),
             **cluster,
+            **threads,
         )(*map(jnp.atleast_1d, inputs))
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
@@ -107,3 +111,27 @@ def store(ref: Any, x: Any, layout: Any) -> None:
         ref[...] = x
     else:  # Since then an assignment refuses a layout that it cannot prove to be fast.
         _plgpu.store(ref, x, optimized=False)
+
+
+def union(*views: Any) -> Any:
+    """Shared memory with several types."""
+    home: Any = pl if hasattr(pl, "RefUnion") else plgpu
+    return home.RefUnion(*views)
+
+
+def side_by_side(pieces: list[Array]) -> Array:
+    """Joins pieces of a matrix product's result along their columns."""
+    if jax.__version_info__ >= (0, 11):
+        return jnp.concatenate(pieces, 1)
+    layout, (rows, width) = plgpu.Layout.WGMMA, pieces[0].shape
+    result = plgpu.ShapeDtypeStruct((rows, width * len(pieces)), pieces[0].dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,) * len(pieces), return_type=result)
+    def join(_: Any, *parts: Any) -> Any:
+        zero = mgpu.c(0, parts[0].mlir_dtype)
+        whole = mgpu.FragmentedArray.splat(zero, result.shape, parts[0].layout)
+        for i, part in enumerate(parts):
+            whole[:, i * width : (i + 1) * width] = part
+        return whole
+
+    return join(*pieces)

@@ -19,17 +19,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._kernels.choice import THREADS
 from jaxloss._kernels.mosaic.launch import PART, block_index, load, store, strided, sync
+from jaxloss._kernels.partials import Edge
 
 VECTOR_BYTES = 16
 _LINE = 64  # Entries. Blocks start on a whole cache line if they can.
-
-
-class Edge(NamedTuple):
-    """A tile at `start`, of which only the classes from `first` up to `stop` count."""
-
-    start: Any
-    first: Any
-    stop: Any
 
 
 class Place(NamedTuple):

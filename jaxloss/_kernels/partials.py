@@ -1,7 +1,8 @@
-"""The arithmetic of the dense kernel: `_core`'s statistics and gradient, applied to tiles."""
+"""The arithmetic of the kernels on logits: `_core`'s statistics and gradient, applied to tiles."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,6 @@ from jax import Array
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Form, Peak, Sums, keep
 from jaxloss._core.gpu import gradient
-from jaxloss._kernels.mosaic.tilings import Edge, Tiling
 from jaxloss._kernels.rows import Found, Pull, RowInputs
 
 _NO_COLUMN = np.int32(2**30)
@@ -24,6 +24,23 @@ class Partial(NamedTuple):
     sums: Sums
     pivot_logit: Any  # 0 if the pivot is not among them, and None if nothing watches for it.
     peak: Peak | None
+    top: Any = None  # The largest logit, if the shift is given and so does not follow it.
+
+
+class Edge(NamedTuple):
+    """A tile at `start`, of which only the classes from `first` up to `stop` count."""
+
+    start: Any
+    first: Any
+    stop: Any
+
+
+class Threads(Protocol):
+    """Those that share a row."""
+
+    def across(self, reduce: Callable[..., Array], x: Array) -> Array: ...
+
+    def spread(self, x: Array) -> Array: ...
 
 
 class Tile(NamedTuple):
@@ -32,11 +49,13 @@ class Tile(NamedTuple):
     edge: Edge | None = None
 
 
-def nothing(form: Form, watch: bool) -> Partial:
+def nothing(form: Form, watch: bool, frozen: bool = False) -> Partial:
     zero: Any = np.float32(0)
-    sums = Sums(zero, spread=zero, span=zero) if form.spread else Sums(zero)
+    spread, moment = (zero if wanted else None for wanted in (form.spread, form.moment))
+    sums = Sums(zero, spread=spread, span=spread, moment=moment)
     peak = Peak._make((np.float32(-np.inf), np.int32(0))) if form.peaks else None
-    return Partial._make((np.finfo(np.float32).min, sums, zero if watch else None, peak))
+    top = np.float32(-np.inf) if frozen else None
+    return Partial._make((np.finfo(np.float32).min, sums, zero if watch else None, peak, top))
 
 
 def _as_block(form: Form, tile: Tile, column: Array, rows: RowInputs) -> tuple[Block, Array]:
@@ -45,9 +64,8 @@ def _as_block(form: Form, tile: Tile, column: Array, rows: RowInputs) -> tuple[B
     if tile.edge is not None:
         inside = (column >= tile.edge.first - tile.start) & (column < tile.edge.stop - tile.start)
         real = inside if real is None else real & inside
-    return Block(
-        tile.values, None, None, None, rows.scale, None, real, form
-    ), rows.label - tile.start
+    pivot: Any = np.int32(-1) if rows.label is None else rows.label - tile.start
+    return Block(tile.values, None, None, None, rows.scale, None, real, form), pivot
 
 
 def _total(*terms: Any) -> Any:
@@ -58,12 +76,39 @@ def absorb(
     form: Form, partial: Partial, tiles: list[Tile], column: Array, rows: RowInputs
 ) -> Partial:
     """Adds `tiles` entry by entry. The shift moves once for all of them."""
+    return _absorb(form, partial, tiles, column, rows)[0]
+
+
+def absorb_and_exponentiate(
+    form: Form, partial: Partial, tiles: list[Tile], column: Array, rows: RowInputs
+) -> tuple[Partial, list[Array]]:
+    """`absorb`, and each tile's gradient for a cotangent of 1 on `rest` alone."""
+    partial, terms = _absorb(form, partial, tiles, column, rows)
+
+    def pulled(tile: Tile, term: Sums) -> Array:
+        slope: Any = gradient.slopes(term, rows.scale).rest
+        if form.softcap is not None:
+            (slope,) = jax.vjp(lambda x: blocks.score(x, form), tile.values)[1](slope)
+            slope = keep(_as_block(form, tile, column, rows)[0].real, slope)
+        return slope
+
+    return partial, list(map(pulled, tiles, terms))
+
+
+def _absorb(
+    form: Form, partial: Partial, tiles: list[Tile], column: Array, rows: RowInputs
+) -> tuple[Partial, list[Sums]]:
     pieces = [_as_block(form, tile, column, rows) for tile in tiles]
     # Before they are widened, one instruction compares two half-precision entries.
     entries = [keep(piece.real, piece.values, -jnp.inf) for piece, _ in pieces]
     top = functools.reduce(jnp.maximum, entries)
     largest = top.astype(jnp.float32)
-    shift = jnp.maximum(partial.shift, blocks.shift_for(largest, form))
+    if partial.top is None:
+        shift = jnp.maximum(partial.shift, blocks.shift_for(largest, form))
+        earlier = blocks.rebase(partial.sums, partial.shift, shift, rows.scale)
+    else:
+        shift, earlier = partial.shift, partial.sums
+        partial = partial._replace(top=jnp.maximum(partial.top, largest))
 
     terms, pivot_logit, peak = [], partial.pivot_logit, partial.peak
     for piece, pivot in pieces:
@@ -72,27 +117,28 @@ def absorb(
         if pivot_logit is not None:
             elsewhere = keep(piece.real, column != pivot, True)
             pivot_logit = jnp.where(elsewhere, pivot_logit, piece.values)
-    sums = _total(*terms, blocks.rebase(partial.sums, partial.shift, shift, rows.scale))
+    sums = _total(*terms, earlier)
     if peak is not None:
         first = jnp.full_like(peak.column, _NO_COLUMN)
         for x, tile in zip(entries, tiles, strict=True):
             first = jnp.where(x == top, jnp.minimum(first, tile.start), first)
         peak = blocks.higher_peak(peak, Peak(largest, first + column))
-    return Partial(shift, sums, pivot_logit, peak)
+    return Partial(shift, sums, pivot_logit, peak, partial.top), terms
 
 
-def merge_threads(tiling: Tiling, partial: Partial, scale: Array | None) -> Partial:
-    shift = tiling.across(jnp.max, partial.shift)
-    sums = blocks.rebase(partial.sums, partial.shift, tiling.spread(shift), scale)
+def merge_threads(threads: Threads, partial: Partial, scale: Array | None) -> Partial:
+    shift = threads.across(jnp.max, partial.shift)
+    sums = blocks.rebase(partial.sums, partial.shift, threads.spread(shift), scale)
     sums, pivot_logit = jax.tree.map(
-        lambda x: tiling.across(jnp.sum, x), (sums, partial.pivot_logit)
+        lambda x: threads.across(jnp.sum, x), (sums, partial.pivot_logit)
     )
     peak = partial.peak
     if peak is not None:
-        top = tiling.across(jnp.max, peak.value)
-        column = jnp.where(peak.value == tiling.spread(top), peak.column, _NO_COLUMN)
-        peak = Peak(top, tiling.across(jnp.min, column))
-    return Partial(shift, sums, pivot_logit, peak)
+        top = threads.across(jnp.max, peak.value)
+        column = jnp.where(peak.value == threads.spread(top), peak.column, _NO_COLUMN)
+        peak = Peak(top, threads.across(jnp.min, column))
+    largest = None if partial.top is None else threads.across(jnp.max, partial.top)
+    return Partial(shift, sums, pivot_logit, peak, largest)
 
 
 def merge_blocks(partials: list[Partial], scale: Array | None) -> Partial:
@@ -116,10 +162,17 @@ def find_slopes(pull: Pull, found: Found, rows: RowInputs) -> tuple[Sums, Array]
     return slopes, jnp.where(jnp.isnan(slopes.rest), -1, rows.label)
 
 
+def of_tile(
+    form: Form, tile: Tile, column: Array, rows: RowInputs, shift: Array, slopes: Any
+) -> Array:
+    """The gradient of live rows, which is 0 outside the tile's edge."""
+    piece, pivot = _as_block(form, tile, column, rows)
+    return gradient.of_logits(piece, column, pivot, shift, slopes)
+
+
 def differentiate(
     form: Form, tile: Tile, column: Array, rows: RowInputs, shift: Array, slopes: Any
 ) -> Array:
-    piece, pivot = _as_block(form, tile._replace(edge=None), column, rows)
-    result = gradient.of_logits(piece, column, pivot, shift, slopes)
+    result = of_tile(form, tile._replace(edge=None), column, rows, shift, slopes)
     # A dead row's slope is 0. A constant would be selected after the rounding, at thrice the cost.
     return jnp.where(rows.live, result, slopes.gap).astype(tile.values.dtype)

@@ -1,0 +1,154 @@
+"""The fused head's kernel as a route to a tile's statistics, exponentials and gradient.
+
+It forms the logits itself. The values of the block that it is given are never read, so XLA drops
+their product. Nothing here is differentiated.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._core import block as blocks
+from jaxloss._core import factored
+from jaxloss._core.block import Block, Form, Frame, Sums, keep
+from jaxloss._core.factored import Exponentials
+from jaxloss._core.gpu import gradient
+from jaxloss._core.mesh import vary_alike
+from jaxloss._kernels.choice import defer, use_kernel
+from jaxloss._kernels.partials import Partial, conclude, nothing
+from jaxloss._kernels.rows import complete
+
+LINE = 64  # Entries in the 128 bytes that the matrix units and the copy engine swizzle.
+
+_FEWEST_TOKENS, _FEWEST_CLASSES = 256, 512
+ROWWISE = True
+_MOST_LAG, _MOST_LEAD = 0.5, 42
+
+
+class Factors(NamedTuple):
+    """A block's values are `hidden @ weight + bias`."""
+
+    hidden: Array
+    weight: Array
+    bias: Array | None
+
+
+class Inputs(NamedTuple):
+    model: Any  # Of the matrix that is written.
+    hidden: Any
+    weight: Any
+    bias: Any
+    label: Any
+    scale: Any
+    tokens: Any  # Later rows may be skipped.
+    real: Any  # The first real column and the one after the last, if some are padding.
+    shift: Any  # With it, a matrix is written: the exponentials,
+    slopes: Any  # or with these the gradient.
+    labelled: Any = None  # Whether each tile holds a label.
+
+
+class Results(NamedTuple):
+    rows: Any
+    matrix: Any
+
+
+def takes(implementation: str | None, hidden: Array, classes: int, lack: str | None) -> bool:
+    """Whether the kernel runs on one device's `[tokens, features]`."""
+    logits = jnp.broadcast_to(hidden.sum(1, keepdims=True), (hidden.shape[0], classes))
+
+    def is_faster() -> bool:
+        return len(hidden) >= _FEWEST_TOKENS and classes >= _FEWEST_CLASSES
+
+    return use_kernel(implementation, logits, lack, is_faster) and hidden.size > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    implementation: str | None
+    class_axis: int
+    sharded: bool  # Whether other devices hold some of the classes.
+
+    def copies(self, weight: Array) -> bool:
+        """Whether it cannot read `weight` as it is stored."""
+        return weight.dtype != jnp.bfloat16 or weight.shape[1] % LINE != 0
+
+    def statistics(self, block: Block, factors: Factors) -> tuple[Frame, Sums]:
+        return _conclude(block, self._call(block, factors).rows)
+
+    def exponentials(self, block: Block, factors: Factors) -> Exponentials:
+        """As `factored.exponentials`."""
+
+        @jax.jit  # Lowered once for both attempts.
+        def attempt(largest: Array) -> tuple[Exponentials, Array]:
+            shift = gradient.live_shift(block, blocks.shift_for(largest, block.form))
+            rows, unfinished = self._call(block, factors, shift)
+            return Exponentials(*_conclude(block, rows), unfinished, rows.pivot_logit), rows.top
+
+        first, top = attempt(self._guess(block, factors))
+        # Far from 0, the guess may be rounded unlike the kernel's logits.
+        lead = blocks.exponent(blocks.shift_for(top, block.form) - first.frame.shift, block.scale)
+        astray = keep(block.live, (lead < -_MOST_LAG) | (lead > _MOST_LEAD), False)
+        return factored.settle(first, lambda: attempt(top)[0], astray.any())
+
+    def gradient(self, block: Block, factors: Factors, frame: Frame, cotangent: Sums) -> Array:
+        """The gradient in the block's values, in the type of the factors."""
+        shift, slopes = (
+            gradient.live_shift(block, frame.shift),
+            gradient.live_slopes(block, cotangent),
+        )
+        return self._call(block, factors, shift, slopes).matrix
+
+    def _guess(self, block: Block, factors: Factors) -> Array:
+        """The label's logit. A shard may lack that, and so tries its first classes too."""
+        (hidden, weight, bias), axis, label = factors, self.class_axis, block.label
+        assert label is not None
+        if axis and ROWWISE:  # One feature at a time, whose entries lie close together.
+            at = jnp.broadcast_to(label.T, hidden.shape[::-1])
+            chosen = lax.optimization_barrier(jnp.take_along_axis(weight, at, 1, mode="clip")).T
+        else:
+            chosen = jnp.moveaxis(jnp.take(weight, label[:, 0], axis, mode="clip"), axis, 0)
+        guess = (hidden.astype(block.dtype) * chosen.astype(block.dtype)).sum(1, keepdims=True)
+        guess = guess if bias is None else guess + blocks.look_up(bias[0], label)
+        guess = keep(blocks.holds(block, label), guess, -jnp.inf)
+        if not self.sharded:
+            return guess
+        count = min(factored.SAMPLE, weight.shape[axis])
+        few = jnp.moveaxis(lax.slice_in_dim(weight, 0, count, axis=axis), axis, 1)
+        sample = jnp.dot(hidden, few, preferred_element_type=block.dtype)
+        sample = sample if bias is None else sample + bias[:, :count]
+        return jnp.maximum(guess, factored.largest_of(sample, block))
+
+    def _call(self, block: Block, factors: Factors, shift: Any = None, slopes: Any = None) -> Any:
+        live, real, form = block.live, block.real, block.form
+        assert live is not None
+        tokens: Any = jnp.int32(len(live))
+        if shift is None:  # A matrix has to be whole.
+            tokens = keep(live, 1 + blocks.columns(live, 0)).max()
+        span = None
+        if real is not None:
+            first = jnp.argmax(real).astype(jnp.int32)
+            span = first, first + real.sum(dtype=jnp.int32)
+        model = jnp.zeros_like(block.values, factors.hidden.dtype)
+        inputs = Inputs(model, *factors, block.label, block.scale, tokens, span, shift, slopes)
+        inputs = vary_alike(inputs)
+        rows = None
+        if slopes is None:
+            rows = nothing(form, watch=True, frozen=shift is not None)
+            rows = jax.tree.map(lambda x: (inputs.label, x.dtype), rows)
+        wanted = Results(rows, None if shift is None else (inputs.model, model.dtype))
+        kernel = functools.partial(_kernel, form, self.class_axis)
+        return defer(self.implementation, kernel, wanted, inputs, rank=2)
+
+
+def _conclude(block: Block, rows: Partial) -> tuple[Frame, Sums]:
+    return complete(block, conclude(block.form, rows))
+
+
+def _kernel(form: Form, class_axis: int, wanted: Results, inputs: Inputs) -> Results:
+    from jaxloss._kernels.mosaic import head
+
+    return head.run(form, class_axis, wanted, inputs)

@@ -1,0 +1,174 @@
+"""What is particular to the fused head's kernel. `tests/head/` has its conformance tests."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jaxloss
+from tests import oracle
+from tests.head.test_cross_entropy import check, with_gradients
+from tests.helpers import (
+    AUTO,
+    EXPLICIT,
+    INF,
+    NAN,
+    close,
+    every_option,
+    f32,
+    head_problem,
+    near,
+    on_hopper,
+)
+from tests.kernels.test_meshes import mesh_of
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+BF16, KERNEL = jnp.bfloat16, {"implementation": "mosaic_gpu"}
+schedules = pytest.mark.parametrize("schedule", ["fast", "lean"])
+large = pytest.mark.skipif(not on_hopper(), reason="too large for the interpreter")
+
+
+@pytest.mark.parametrize("layout", ["vh", "hv"])
+def test_warpgroups_that_share_their_stages(layout):
+    check(head_problem((5,), 1600, 300, dtype=BF16), KERNEL, layout)
+
+
+@large
+@schedules
+@pytest.mark.parametrize(
+    ("tokens", "features", "classes", "layout", "chunk"),
+    [
+        (2500, 448, 9001, "vh", None),
+        (2307, 200, 8999, "hv", 1000),
+        (2500, 1984, 5003, "vh", None),
+        (700, 1664, 40064, "hv", 256),
+    ],
+)
+def test_many_jobs_for_each_block(schedule, tokens, features, classes, layout, chunk):
+    arrays = head_problem((tokens,), features, classes, dtype=BF16)
+    options = KERNEL | {"schedule": schedule, "chunk_size": chunk}
+    check(arrays, options, layout)
+    hidden, table, bias = jax.device_put(arrays[:3])
+    weight = table if layout == "vh" else table.T
+    step = jax.jit(lambda *xs: with_gradients(*xs[:2], arrays[3], xs[2], **options))
+    runs = (jax.tree.leaves(step(hidden, weight, bias)) for _ in range(20))
+    assert len({tuple(np.asarray(x).tobytes() for x in run) for run in runs}) == 1
+
+
+@pytest.mark.parametrize(("softcap", "features", "layout"), [(None, 64, "vh"), (4.0, 7, "hv")])
+def test_log_probs_and_entropy(softcap, features, layout):
+    hidden, table, bias, labels = head_problem((2, 3), features, 300, 290, BF16)
+    probes, kept = f32(np.arange(12).reshape(2, 2, 3) - 1), labels != -100
+    options = {"temperature": 0.7, "softcap": softcap}
+
+    def reference(hidden):
+        logits = (oracle.wide(hidden) @ oracle.wide(table).T + bias)[..., :290]
+        loss = oracle.dense(logits, labels, reduction="none", **options).loss
+        return np.stack([-loss, kept * oracle.entropy(logits, **options)])
+
+    def ours(hidden, weight):
+        given = options | KERNEL | {"num_classes": 290, "bias": bias}
+        both = jaxloss.linear_log_probs(hidden, weight, labels, return_entropy=True, **given)
+        return (jnp.stack(both) * probes).sum(), both
+
+    padded = np.where(np.arange(300)[:, None] < 290, table, NAN).astype(BF16)
+    gradient, both = jax.jit(jax.grad(ours, has_aux=True))(
+        np.where(kept[..., None], hidden, NAN).astype(BF16), padded if layout == "vh" else padded.T
+    )
+    close(both, reference(hidden))
+    near(gradient, oracle.derivative(lambda h: (reference(h) * probes).sum(), hidden), 2**-7)
+
+
+def test_tiny_losses_and_impossible_classes():
+    def log_probs(bias):
+        hidden, table = jnp.zeros((2, 2), BF16), jnp.zeros((4, 2), BF16)
+        options = KERNEL | {"bias": bias, "return_entropy": True}
+        return jaxloss.linear_log_probs(hidden, table, [0, -100], **options)
+
+    tiny = 2.7775888e-11
+    close(log_probs(f32([25, 0, 0, -INF])), [[-tiny, 0], [26 * tiny, 0]], atol=0)
+    for bias in ([-INF] * 4, [0, INF, 0, 0], [0, 0, NAN, 0]):
+        np.testing.assert_array_equal(log_probs(f32(bias)), [[NAN, 0]] * 2)
+
+
+def test_a_guess_that_is_rounded_unlike_the_logits():
+    """The terms cancel, so the order of their sum moves a logit by hundreds."""
+    hidden = np.random.default_rng(0).normal(size=(16, 64)).astype(BF16)
+    hidden[:, [0, 17]], hidden[:, [33, 63]] = 2.0**30, -(2.0**30)
+    hidden[:, 1:17] *= 100
+    table = np.ones((3, 64), BF16)
+    value, gradients = with_gradients(hidden, table, np.zeros(16, int), **KERNEL)
+    close(value, np.log(3))
+    near(gradients[1], np.outer([-2 / 3, 1 / 3, 1 / 3], f32(hidden).mean(0)), 2**-7)
+
+
+def test_filling_rows_beside_a_large_bias():
+    hidden, table, bias, labels = head_problem((5,), 4, 9, dtype=BF16)
+    want = oracle.linear(hidden, table, labels, bias + 200)
+    value, gradients = with_gradients(hidden, table, labels, bias + 200, **KERNEL)
+    close(value, want.loss)
+    near(gradients[1], want.gradients[1], 2**-7)
+
+
+@pytest.mark.parametrize("mapped", [(0, None, 0), (None, 0, None)], ids=["tokens", "weight"])
+def test_vmap(mapped):
+    examples = [head_problem((3,), 4, 9, dtype=BF16, seed=seed) for seed in (0, 1)]
+    examples = [
+        [(x if at == 0 else examples[0])[i] for i, at in zip((0, 1, 3), mapped, strict=True)]
+        for x in examples
+    ]
+    arrays = [np.stack(xs) if at == 0 else xs[0] for *xs, at in zip(*examples, mapped, strict=True)]
+    both = jax.value_and_grad(functools.partial(jaxloss.linear_cross_entropy, **KERNEL), 1)
+    values, gradients = jax.jit(jax.vmap(both, mapped))(*arrays)
+    for value, gradient, example in zip(values, gradients, examples, strict=True):
+        want = oracle.linear(*example)
+        close(value, want.loss)
+        near(gradient, want.gradients[1], 2**-7)
+
+
+@schedules
+def test_second_derivatives_through_a_scan_and_a_checkpoint(schedule):
+    hidden, table, _, labels = head_problem((6,), 64, 5, dtype=BF16)
+    options = KERNEL | {"schedule": schedule, "chunk_size": 4}
+
+    def gradient(hidden):
+        loss = jax.checkpoint(lambda h: jaxloss.linear_cross_entropy(h, table, labels, **options))
+        return jax.grad(lambda h: jax.lax.map(loss, h[None]).sum())(hidden)
+
+    probe = hidden[::-1]
+    _, got = jax.jit(lambda h, v: jax.jvp(gradient, (h,), (v,)))(hidden, probe)
+    moved = oracle.wide(hidden) + 1e-20j * oracle.wide(probe)
+    near(got, oracle.linear(moved, table, labels).gradients[0].imag * 1e20, 2**-6)
+
+
+@pytest.mark.parametrize(("kind", "schedule"), [(AUTO, "fast"), (EXPLICIT, "lean")], ids=str)
+def test_a_mesh(kind, schedule):
+    hidden, table, bias, labels = head_problem((6,), 4, 21, 19, BF16)
+    bias[15] = 90  # Far above the labels and the first classes of the other shard.
+    options = every_option((6,), 21, 19) | {"label_smoothing": 0, "softcap": None}
+    want = oracle.linear(hidden, table, labels, bias, **options)
+    options |= KERNEL | {"mesh": mesh_of(kind), "vocab_axis_name": "model", "schedule": schedule}
+    (value, metrics), gradients = with_gradients(
+        hidden, table, labels, bias, return_metrics=True, **options
+    )
+    close(value, want.loss)
+    close(metrics.correct, want.correct)
+    for pair in zip(gradients, want.gradients, strict=True):
+        near(*pair, 2**-7)
+
+
+def test_inside_shard_map():
+    hidden, table, _, labels = head_problem((6,), 4, 20, dtype=BF16)
+    names = {"vocab_axis_name": "model", "batch_axis_name": "data"}
+    local = functools.partial(jaxloss.linear_cross_entropy, **names, **KERNEL)
+    specs = P("data"), P("model"), P("data")
+    mapped = jax.shard_map(local, mesh=mesh_of(AUTO), in_specs=specs, out_specs=P())
+    value, gradients = jax.jit(jax.value_and_grad(mapped, (0, 1)))(hidden, table, labels)
+    want = oracle.linear(hidden, table, labels)
+    close(value, want.loss)
+    for pair in zip(gradients, want.gradients, strict=False):
+        near(*pair, 2**-7)

@@ -1,0 +1,103 @@
+"""Which of its kernels the fused head gets, read from the program that it lowers to for CUDA."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxloss
+from jaxloss._kernels import choice, head
+from tests import oracle
+from tests.helpers import AUTO, close, head_problem, near
+from tests.kernels.test_choice import BF16, F32, KERNEL, lowered
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def types(tokens=1024, features=64, weight=(32771, 64), dtype=BF16, sharding=None):
+    shapes = ((tokens, features), dtype), (weight, dtype), ((tokens,), jnp.int32)
+    return [jax.ShapeDtypeStruct(*x, sharding=sharding) for x in shapes]
+
+
+def kernels_in(function, *args):
+    """What each kernel writes."""
+    calls = re.findall(r"custom_call @mosaic_gpu.*-> (.*)", lowered(function, *args or types()))
+    names = {(True, False): "sums", (True, True): "exponentials", (False, True): "gradient"}
+    return {names["xf32" in results, "xbf16" in results] for results in calls}
+
+
+def loss(**options):
+    return functools.partial(jaxloss.linear_cross_entropy, **options)
+
+
+def step(**options):
+    return jax.value_and_grad(loss(**options), (0, 1))
+
+
+def test_the_default():
+    assert kernels_in(loss(label_smoothing=0.1, precision="highest")) == {"sums"}
+    assert kernels_in(step(softcap=9.0), *types(1024, 2048, (2048, 16384))) == {"exponentials"}
+
+
+def test_smoothing_takes_a_fourth_product_only_on_request():
+    assert not kernels_in(step(label_smoothing=0.1))
+    assert kernels_in(step(label_smoothing=0.1, **KERNEL)) == {"sums", "gradient"}
+
+
+def test_by_default_xla_keeps_what_the_kernel_lacks_or_loses():
+    assert not kernels_in(loss(), *types(dtype=F32))
+    assert not kernels_in(loss(), *types(64, weight=(2**19, 64)))
+    assert not kernels_in(loss(), *types(jax.export.symbolic_shape("tokens")[0]))
+    assert not kernels_in(loss(implementation="xla"))
+    assert not kernels_in(lambda h, w, _: jaxloss.linear_distillation_loss(h, w, h, w))
+    with jax.checking_leaks():
+        assert not kernels_in(loss())
+
+
+def test_the_kernel_sees_a_shard_and_reads_the_weight_in_place():
+    mesh = AbstractMesh((2, 2), ("data", "model"), (AUTO, AUTO))
+    arrays = types(2048, weight=(65542, 64), sharding=NamedSharding(mesh, P()))
+    text = lowered(loss(mesh=mesh, vocab_axis_name="model"), *arrays)
+    (operands,) = re.findall(r"custom_call @mosaic_gpu.* : \(tensor<(\w+)>, tensor<(\w+)>", text)
+    assert operands == ("1024x64xbf16", "32771x64xbf16")
+
+
+def test_vmap_does_not_copy_the_weight():
+    hidden, weight, labels = types()
+    hidden, labels = (jax.ShapeDtypeStruct((3, *x.shape), x.dtype) for x in (hidden, labels))
+    text = lowered(jax.vmap(loss(), (0, None, 0)), hidden, weight, labels)
+    assert "mosaic_gpu" in text and "3x32771x64x" not in text
+
+
+def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(head, "_FEWEST_TOKENS", 0)
+    hidden, table, _, labels = head_problem((5,), 4, 1024, dtype=BF16)
+    arrays = jax.device_put((hidden, table, labels), jax.devices("cpu")[0])
+    assert "jaxloss_kernel" in str(jax.make_jaxpr(step())(*arrays))
+    value, gradients = jax.jit(step())(*arrays)
+    want = oracle.linear(hidden, table, labels)
+    close(value, want.loss)
+    near(gradients[1], want.gradients[1], 2**-7)
+
+
+def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
+    hidden, table, _, labels = head_problem((5,), 4, 9, dtype=BF16)
+    hidden = jax.device_put(hidden, jax.devices("cpu")[0])
+    call = functools.partial(loss(**KERNEL), hidden=hidden, weight=table, labels=labels)
+    for message, change in [
+        ("runs on a CUDA GPU.* for cpu", {}),
+        ("takes bfloat16 hidden states, got float16", {"hidden": hidden.astype(np.float16)}),
+        ("keeps the logits in float32", {"preferred_element_type": BF16}),
+        ("one algorithm", {"precision": "F32_F32_F32"}),
+        ("but not both", {"class_weights": np.ones(9), "label_smoothing": 0.1}),
+    ]:
+        with pytest.raises(ValueError, match=f'implementation="mosaic_gpu" .*{message}'):
+            call(**change)
+    with pytest.raises(ValueError, match="has no kernel for distillation"):
+        jaxloss.linear_distillation_loss(hidden, table, hidden, table, **KERNEL)

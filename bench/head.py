@@ -160,4 +160,5 @@ def without_gradients(sizes: tuple[int, int, int], dtype: str) -> Contest:
     entrants[LOG_PROBS] = alone(jaxloss.linear_log_probs), log_p
     others = {PORTABLE: partial(ours, implementation="xla")} | _by_optax(len(weight))
     entrants |= {name: (alone(loss), -log_p.mean()) for name, loss in others.items()}
-    return Contest(hidden.nbytes, 1e-4, entrants)
+    # optax rounds its logits to the inputs' type.
+    return Contest(hidden.nbytes, 1e-4, entrants, dict.fromkeys(("optax", PADDED), 1e-2))

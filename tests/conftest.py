@@ -49,7 +49,7 @@ FIRST_HALF = re.compile(
     r"test_a_whole_run|test_the_(scaling_report|training_step|sharding_table)|test_training_lowers"
     r"|test_drawn_calls\[mosaic_gpu"
 )
-# The interpreter needs a quarter of an hour for the head's kernel, so the halves take only a sample.
+# The interpreter needs a quarter of an hour for the head's kernel, so the halves take a sample.
 NEITHER_HALF = re.compile(r"head/.*mosaic_gpu|kernels/test_head\.py|mosaic_gpu, head")
 SAMPLE = re.compile(
     r"but_smoothing\[mosaic_gpu fast|any_size\[batch4.*gpu lean|rest\[50-0-mosaic_gpu fast"

@@ -31,6 +31,7 @@ def test_a_whole_run(tmp_path, monkeypatch, capsys):
         "few",
         "other",
         "head",
+        "head, no gradient",
         "ragged",
     }
     for case in run["cases"]:

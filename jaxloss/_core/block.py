@@ -11,7 +11,7 @@ common offset. Per-row arrays keep the class axis, at size 1.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -105,6 +105,11 @@ def score(x: Array, form: Form) -> Array:
     if form.kind == "probs":
         return log_probability(x)
     return x if form.softcap is None else tanh(x / form.softcap)
+
+
+def through_score(x: Array, form: Form, cotangent: Array) -> Array:
+    """The cotangent of `x`, from that of its score."""
+    return jax.vjp(lambda x: score(x, form), x)[1](cotangent)[0]
 
 
 def shift_for(largest: Array, form: Form) -> Array:
@@ -276,3 +281,14 @@ def rebase(sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None) 
         spread=moved(sums.spread, sums.span),
         gap=moved(sums.gap, sums.held),
     )
+
+
+def add(*terms: Sums) -> Sums:
+    """The total of sums about one shift."""
+    return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
+
+
+def add_rebased(parts: Sequence[tuple[Sums, Array]], scale: Array | None) -> tuple[Sums, Array]:
+    """The total of sums that each come with a shift, about the largest."""
+    shift = functools.reduce(jnp.maximum, [shift for _, shift in parts])
+    return add(*(rebase(*part, shift, scale) for part in parts)), shift

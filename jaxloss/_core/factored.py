@@ -9,7 +9,6 @@ Nothing here is differentiated.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -20,7 +19,7 @@ from jaxloss._core.mesh import vary_alike
 from jaxloss._core.numerics import divide
 
 SAMPLE = 128
-_LARGEST_SUM = 2.0**60  # Its inverse, times a hidden state, must not flush to zero.
+LARGEST_SUM = 2.0**60  # Its inverse, times a hidden state, must not flush to zero.
 
 
 class Exponentials(NamedTuple):
@@ -65,7 +64,7 @@ def settle(
 ) -> Exponentials:
     """`first`, unless its sums overflow or it is known to be `astray`."""
     assert first.sums.rest is not None
-    fails = (first.sums.rest > _LARGEST_SUM).any() | astray
+    fails = (first.sums.rest > LARGEST_SUM).any() | astray
     # A loop of at most one step works in place, where a `cond` would copy the exponentials.
     return lax.while_loop(
         lambda state: state[1], lambda _: (again(), jnp.zeros_like(fails)), (first, fails)
@@ -77,10 +76,9 @@ def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> tuple
     assert block.label is not None and cotangent.rest is not None and cotangent.gap is not None
     held, unfinished = blocks.holds(block, block.label), found.unfinished
     value, _ = vary_alike((keep(held, found.at_label), cotangent))
-    _, pull_back = jax.vjp(lambda x: blocks.score(x, block.form), value)
-    (at_pivot,) = pull_back(keep(held, cotangent.gap))
+    at_pivot = blocks.through_score(value, block.form, keep(held, cotangent.gap))
     # A shard far below the maximum has a factor of 0, and may yet hold the pivot.
-    least = abs(at_pivot) / _LARGEST_SUM**1.25
+    least = abs(at_pivot) / LARGEST_SUM**1.25
     factor = keep(block.live, cotangent.rest)
     factor = jnp.where(abs(factor) < least, least, factor)
     rows, column = jnp.arange(held.shape[0]), keep(held, block.label, unfinished.shape[1])[:, 0]

@@ -21,6 +21,11 @@ def compute_type(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
+def power_below(number: int) -> int:
+    """The largest power of two that is at most `number`, or 1."""
+    return 1 << max(number.bit_length() - 1, 0)
+
+
 @jax.custom_jvp
 def times(factor: Array, value: Array) -> Array:
     """`factor * value`, with `0 * inf = 0` and no gradient to `factor` from an infinite value."""

@@ -11,7 +11,8 @@ from jax.sharding import AxisType
 from jaxloss._core.layout import axes_of, count_shards, hidden_shards, mesh_of
 
 MOSAIC_GPU = "mosaic_gpu"
-THREADS = 128  # In each block of a kernel.
+THREADS = 128  # In a warpgroup.
+SMOOTHS_BY_CLASS = "takes class_weights or label_smoothing, but not both"
 
 _FEWEST_ENTRIES = 2**24  # Below this a kernel saves microseconds, and takes seconds to compile.
 

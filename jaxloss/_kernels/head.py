@@ -6,6 +6,7 @@ their product. Nothing here is differentiated.
 
 import dataclasses
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -17,16 +18,18 @@ from jaxloss._core import factored
 from jaxloss._core.block import Block, Form, Frame, Sums, keep
 from jaxloss._core.factored import Exponentials
 from jaxloss._core.gpu import gradient
+from jaxloss._core.layout import shown_sharding
 from jaxloss._core.mesh import vary_alike
 from jaxloss._kernels.choice import defer, use_kernel
-from jaxloss._kernels.partials import Partial, conclude, nothing
-from jaxloss._kernels.rows import complete
+from jaxloss._kernels.partials import Partial, complete, conclude, nothing
 
 LINE = 64  # Entries in the 128 bytes that the matrix units and the copy engine swizzle.
+ALIGNMENTS = (1, 8), (8, LINE)  # What the copy engine needs of a weight's shape, by class axis.
 
-_FEWEST_TOKENS, _FEWEST_CLASSES = 256, 512
+_FEWEST_TOKENS, _FEWEST_CLASSES = 512, 1024
 ROWWISE = True
-_MOST_LAG, _MOST_LEAD = 0.5, 42
+# How far a row's largest power may lie below and above 0. The loss wants a total that is not small.
+_MOST_LAG, _MOST_LEAD = 0.5, math.log(factored.LARGEST_SUM)
 
 
 class Factors(NamedTuple):
@@ -37,8 +40,11 @@ class Factors(NamedTuple):
     bias: Array | None
 
 
-class Inputs(NamedTuple):
-    model: Any  # Of the matrix that is written.
+class Request(NamedTuple):
+    """Without `shift`, the kernel finds the statistics of rows. With it, it also writes their
+    exponentials; and with `slopes` too, it writes only their gradient."""
+
+    model: Any  # Zeros that are never read, and give `defer` the type of that matrix.
     hidden: Any
     weight: Any
     bias: Any
@@ -46,8 +52,8 @@ class Inputs(NamedTuple):
     scale: Any
     tokens: Any  # Later rows may be skipped.
     real: Any  # The first real column and the one after the last, if some are padding.
-    shift: Any  # With it, a matrix is written: the exponentials,
-    slopes: Any  # or with these the gradient.
+    shift: Any
+    slopes: Any
     labelled: Any = None  # Whether each tile holds a label.
 
 
@@ -58,10 +64,14 @@ class Results(NamedTuple):
 
 def takes(implementation: str | None, hidden: Array, classes: int, lack: str | None) -> bool:
     """Whether the kernel runs on one device's `[tokens, features]`."""
+    # Only their type is used.
     logits = jnp.broadcast_to(hidden.sum(1, keepdims=True), (hidden.shape[0], classes))
 
     def is_faster() -> bool:
-        return len(hidden) >= _FEWEST_TOKENS and classes >= _FEWEST_CLASSES
+        enough = len(hidden) >= _FEWEST_TOKENS and classes >= _FEWEST_CLASSES
+        return (
+            enough and not jax.config.values["jax_disable_jit"]
+        )  # Nothing would then drop the logits.
 
     return use_kernel(implementation, logits, lack, is_faster) and hidden.size > 0
 
@@ -74,7 +84,10 @@ class Kernel:
 
     def copies(self, weight: Array) -> bool:
         """Whether it cannot read `weight` as it is stored."""
-        return weight.dtype != jnp.bfloat16 or weight.shape[1] % LINE != 0
+        return weight.dtype != jnp.bfloat16 or any(
+            size % multiple
+            for size, multiple in zip(weight.shape, ALIGNMENTS[self.class_axis], strict=True)
+        )
 
     def statistics(self, block: Block, factors: Factors) -> tuple[Frame, Sums]:
         return _conclude(block, self._call(block, factors).rows)
@@ -96,21 +109,22 @@ class Kernel:
 
     def gradient(self, block: Block, factors: Factors, frame: Frame, cotangent: Sums) -> Array:
         """The gradient in the block's values, in the type of the factors."""
-        shift, slopes = (
-            gradient.live_shift(block, frame.shift),
-            gradient.live_slopes(block, cotangent),
-        )
-        return self._call(block, factors, shift, slopes).matrix
+        shift = gradient.live_shift(block, frame.shift)
+        return self._call(block, factors, shift, gradient.live_slopes(block, cotangent)).matrix
 
     def _guess(self, block: Block, factors: Factors) -> Array:
         """The label's logit. A shard may lack that, and so tries its first classes too."""
         (hidden, weight, bias), axis, label = factors, self.class_axis, block.label
         assert label is not None
+        column = jnp.maximum(label, 0)
+        how: Any = {"mode": "clip", "out_sharding": shown_sharding(hidden)}
         if axis and ROWWISE:  # One feature at a time, whose entries lie close together.
-            at = jnp.broadcast_to(label.T, hidden.shape[::-1])
-            chosen = lax.optimization_barrier(jnp.take_along_axis(weight, at, 1, mode="clip")).T
+            feature = jnp.arange(len(weight), dtype=label.dtype)[:, None]
+            chosen = lax.optimization_barrier(weight.at[feature, column.T].get(**how)).T
+        elif axis:
+            chosen = weight.at[:, column[:, 0]].get(**how).T
         else:
-            chosen = jnp.moveaxis(jnp.take(weight, label[:, 0], axis, mode="clip"), axis, 0)
+            chosen = weight.at[column[:, 0]].get(**how)
         guess = (hidden.astype(block.dtype) * chosen.astype(block.dtype)).sum(1, keepdims=True)
         guess = guess if bias is None else guess + blocks.look_up(bias[0], label)
         guess = keep(blocks.holds(block, label), guess, -jnp.inf)
@@ -133,7 +147,7 @@ class Kernel:
             first = jnp.argmax(real).astype(jnp.int32)
             span = first, first + real.sum(dtype=jnp.int32)
         model = jnp.zeros_like(block.values, factors.hidden.dtype)
-        inputs = Inputs(model, *factors, block.label, block.scale, tokens, span, shift, slopes)
+        inputs = Request(model, *factors, block.label, block.scale, tokens, span, shift, slopes)
         inputs = vary_alike(inputs)
         rows = None
         if slopes is None:
@@ -148,7 +162,7 @@ def _conclude(block: Block, rows: Partial) -> tuple[Frame, Sums]:
     return complete(block, conclude(block.form, rows))
 
 
-def _kernel(form: Form, class_axis: int, wanted: Results, inputs: Inputs) -> Results:
+def _kernel(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Results:
     from jaxloss._kernels.mosaic import head
 
     return head.run(form, class_axis, wanted, inputs)

@@ -10,11 +10,33 @@ import numpy as np
 from jax import Array
 
 from jaxloss._core import block as blocks
-from jaxloss._core.block import Block, Form, Peak, Sums, keep
+from jaxloss._core.block import Block, Form, Frame, Peak, Sums, keep
 from jaxloss._core.gpu import gradient
-from jaxloss._kernels.rows import Found, Pull, RowInputs
 
 _NO_COLUMN = np.int32(2**30)
+
+
+class RowInputs(NamedTuple):
+    """Each leaf has a value for each row, or one for all."""
+
+    label: Any  # None where a tile is known to hold none.
+    scale: Array | None
+    classes: Array | None  # Later columns are padding.
+    live: Any = None  # This and `others` are for the gradient.
+    others: Any = None
+
+
+class Found(NamedTuple):
+    """What the kernel writes. Dead rows are arbitrary, as is the gap of a pivot held elsewhere."""
+
+    shift: Any
+    sums: Sums
+    peak: Peak | None
+    gradient: Any
+
+
+Pull = Callable[[Array, Sums, RowInputs], Sums]
+"""The cotangent of a row's sums, from its shift and those sums. It runs inside the kernel."""
 
 
 class Partial(NamedTuple):
@@ -68,10 +90,6 @@ def _as_block(form: Form, tile: Tile, column: Array, rows: RowInputs) -> tuple[B
     return Block(tile.values, None, None, None, rows.scale, None, real, form), pivot
 
 
-def _total(*terms: Any) -> Any:
-    return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
-
-
 def absorb(
     form: Form, partial: Partial, tiles: list[Tile], column: Array, rows: RowInputs
 ) -> Partial:
@@ -88,7 +106,7 @@ def absorb_and_exponentiate(
     def pulled(tile: Tile, term: Sums) -> Array:
         slope: Any = gradient.slopes(term, rows.scale).rest
         if form.softcap is not None:
-            (slope,) = jax.vjp(lambda x: blocks.score(x, form), tile.values)[1](slope)
+            slope = blocks.through_score(tile.values, form, slope)
             slope = keep(_as_block(form, tile, column, rows)[0].real, slope)
         return slope
 
@@ -117,7 +135,7 @@ def _absorb(
         if pivot_logit is not None:
             elsewhere = keep(piece.real, column != pivot, True)
             pivot_logit = jnp.where(elsewhere, pivot_logit, piece.values)
-    sums = _total(*terms, earlier)
+    sums = blocks.add(*terms, earlier)
     if peak is not None:
         first = jnp.full_like(peak.column, _NO_COLUMN)
         for x, tile in zip(entries, tiles, strict=True):
@@ -143,8 +161,7 @@ def merge_threads(threads: Threads, partial: Partial, scale: Array | None) -> Pa
 
 def merge_blocks(partials: list[Partial], scale: Array | None) -> Partial:
     """Blocks that share a row look its pivot up."""
-    shift = functools.reduce(jnp.maximum, [x.shift for x in partials])
-    sums = _total(*(blocks.rebase(x.sums, x.shift, shift, scale) for x in partials))
+    sums, shift = blocks.add_rebased([(x.sums, x.shift) for x in partials], scale)
     peaks = [x.peak for x in partials if x.peak is not None]
     peak = functools.reduce(blocks.higher_peak, peaks) if peaks else None
     return Partial(shift, sums, None, peak)
@@ -153,6 +170,15 @@ def merge_blocks(partials: list[Partial], scale: Array | None) -> Partial:
 def conclude(form: Form, row: Partial) -> Found:
     gap = blocks.score(row.pivot_logit, form) - row.shift
     return Found(row.shift, row.sums._replace(gap=gap), row.peak, None)
+
+
+def complete(block: Block, found: Found) -> tuple[Frame, Sums]:
+    """The frame and sums of a block, from what a kernel found."""
+    assert block.label is not None and found.sums.gap is not None
+    frame = Frame(keep(block.live, found.shift), block.label, found.peak, None)
+    sums = blocks.with_pivot(found.sums, blocks.widened(block), frame, masked=False)
+    # The kernel's gap spares XLA a look-up in every row.
+    return frame, sums._replace(gap=keep(blocks.holds(block, block.label), found.sums.gap))
 
 
 def find_slopes(pull: Pull, found: Found, rows: RowInputs) -> tuple[Sums, Array]:

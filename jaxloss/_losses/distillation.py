@@ -20,7 +20,7 @@ from jaxloss._core.statistics import by_autodiff
 from jaxloss._losses.head import Shard, open_tile, run_head
 from jaxloss._losses.head_request import Arrays, HeadPlan, prepare_head
 from jaxloss._losses.request import Plan
-from jaxloss._losses.stages import make_block, public, weighted
+from jaxloss._losses.stages import make_block, public, shares, weighted
 from jaxloss._schedules.tile import Tile, Work
 
 
@@ -63,7 +63,7 @@ def linear_distillation_loss(
         divergence: One of the three above.
         temperature: Divides the logits of both. No factor of its square is applied.
 
-    The other arguments and the result are those of `linear_cross_entropy`.
+    The other arguments and the result are those of `linear_cross_entropy`. There is no kernel.
 
     Examples:
         >>> import jaxloss
@@ -137,6 +137,6 @@ class _OnShard:
     def __call__(self, shard: Shard) -> tuple[Any, Any]:
         plan, targets = shard.plan, shard.targets
         loss, _ = shard.run(_Divergence(self.divergence, plan), whole_rows=True)
-        rows = Rows(loss, weighted(jnp.ones_like(targets.kept, loss.dtype), targets))
+        rows = Rows(loss, shares(None, targets, loss.dtype))
         loss, _ = reduce_rows(rows, plan.reduction, shard.scalars.normalizer, plan.batch_axes)
         return (loss, None) if plan.reduction == "none" else (None, loss)

@@ -18,11 +18,10 @@ from jaxloss._core.layout import (
 )
 from jaxloss._core.mesh import AxisName, check_disjoint
 from jaxloss._core.numerics import compute_type
-from jaxloss._kernels import rows
-from jaxloss._kernels.choice import MOSAIC_GPU, cannot_run
+from jaxloss._kernels.choice import MOSAIC_GPU, SMOOTHS_BY_CLASS, cannot_run
 from jaxloss._losses.request import Inputs, Plan, prepare
 from jaxloss._schedules.placement import Placement, choose_placement
-from jaxloss._schedules.tiling import Products
+from jaxloss._schedules.products import Products
 
 _LAYOUTS = {"vh": 0, "hv": 1}
 _HALF_TYPES = ("bfloat16", "float16")
@@ -119,8 +118,7 @@ def _kernel_lacks(products: tuple[Products, ...], inputs: Inputs) -> str | None:
             jax.lax.Precision(precision)  # All of these are alike in bfloat16.
     except ValueError:
         return f"has one algorithm for its products, got precision={how.precision!r}"
-    by_class = inputs.class_weights is not None and inputs.scalars.label_smoothing is not None
-    return rows.BY_CLASS if by_class else None
+    return SMOOTHS_BY_CLASS if inputs.smooths_by_class else None
 
 
 def _check_labels(labels: ArrayInput, hidden: Any) -> Any:

@@ -64,8 +64,10 @@ def linear_cross_entropy(
             refer to an enclosing `shard_map`, and global arrays show their own mesh.
         vocab_axis_name: The mesh axes that split the classes of `weight`.
         batch_axis_name: The mesh axes that split the tokens.
-        implementation: `"xla"` or None for the schedules above. `"autodiff"` has no custom rule
-            and holds all the logits; it serves `jax.jvp` and `grad` of `grad`.
+        implementation: `"xla"` is portable. `"mosaic_gpu"` forms the logits in a kernel for Hopper
+            GPUs, from bfloat16 hidden states; with `label_smoothing` it always takes `"lean"`.
+            None picks the faster of the two. `"autodiff"` has no custom rule and holds all the
+            logits; it serves `jax.jvp` and `grad` of `grad`.
 
     The other arguments, the result and the errors are those of `cross_entropy`.
 

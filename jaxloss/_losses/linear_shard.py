@@ -1,6 +1,5 @@
 """Cross entropy on one shard of the fused head: what comes before and after the tiles."""
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._core import block as blocks
@@ -12,7 +11,7 @@ from jaxloss._core.objective import Objective, entropy
 from jaxloss._core.reduction import Rows, reduce_rows
 from jaxloss._losses.head import Shard
 from jaxloss._losses.linear_work import Loss, Statistics, with_kernel
-from jaxloss._losses.stages import finish, scale_of, weigh, weighted
+from jaxloss._losses.stages import finish, scale_of, shares, weigh
 
 
 def cross_entropy(shard: Shard) -> tuple[Array | None, tuple[Array | None, Metrics | None]]:
@@ -21,13 +20,11 @@ def cross_entropy(shard: Shard) -> tuple[Array | None, tuple[Array | None, Metri
     if shard.sums_as_it_goes:
         work = with_kernel(Loss(plan, shard.factored), shard.kernel)
         total, (nll, correct) = shard.run(work, whole_rows=True)
-        share = (
-            jnp.ones_like(targets.kept, total.dtype)
-            if class_weights is None
-            else _label_weight(shard)
+        share = shares(
+            None if class_weights is None else _label_weight(shard), targets, total.dtype
         )
         invalid = targets.invalid if plan.return_metrics else None
-        rows = Rows(total, weighted(share, targets), *lax.stop_gradient((nll, correct)), invalid)
+        rows = Rows(total, share, *lax.stop_gradient((nll, correct)), invalid)
     else:
         frame, _, row = _recomputed(shard)
         rows = weigh(row, frame, targets, class_weights is not None)
@@ -37,11 +34,11 @@ def cross_entropy(shard: Shard) -> tuple[Array | None, tuple[Array | None, Metri
 
 def log_probs(shard: Shard) -> tuple[tuple[Array, Array | None], None]:
     frame, sums, row = _recomputed(shard)
-    targets, spread = shard.targets, None
+    targets, entropies = shard.targets, None
     if shard.plan.return_entropy:
         scale = scale_of(shard.scalars, shard.plan, row.loss.dtype)
-        spread = keep(targets.kept, poison(entropy(sums, row, scale), targets.kept & row.void))
-    return (0 - weigh(row, frame, targets, by_class=False).loss, spread), None
+        entropies = keep(targets.kept, poison(entropy(sums, row, scale), targets.kept & row.void))
+    return (0 - weigh(row, frame, targets, by_class=False).loss, entropies), None
 
 
 def _recomputed(shard: Shard) -> tuple[Frame, Sums, Objective]:

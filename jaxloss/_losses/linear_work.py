@@ -40,6 +40,7 @@ class Statistics(Work):
 
     def pull_by(self, kernel: Kernel, tile: Tile, wanted: Extras, cotangent: Sums) -> Pulled:
         gradient = kernel.gradient(_block(tile, self.plan), _factors(tile), tile.notes, cotangent)
+        # XLA drops the gradient that this replaces, and with it the logits.
         return self.pull(tile, wanted, cotangent)._replace(of_logits=gradient)
 
 

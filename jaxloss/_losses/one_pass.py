@@ -24,6 +24,7 @@ from jaxloss._core.targets import Targets
 from jaxloss._core.wanted import filled, perturbed
 from jaxloss._kernels import rows as kernel
 from jaxloss._kernels.choice import on_cuda
+from jaxloss._kernels.partials import RowInputs
 from jaxloss._losses.dense import begin, conclude, dense_loss
 from jaxloss._losses.request import Inputs, Plan, Scalars
 from jaxloss._losses.stages import Canonical, finish, public, shares, weigh
@@ -42,14 +43,13 @@ class _Others(NamedTuple):
 def loss_on_logits(inputs: Inputs, plan: Plan) -> Any:
     """`dense_loss`, with loss and gradient in one pass where the kernel can give that."""
     logits, soft = inputs.values, not checks.is_integer(inputs.labels)
-    by_class = inputs.class_weights is not None and inputs.scalars.label_smoothing is not None
     if (
         isinstance(logits, jax.core.Tracer)
         and plan.reduction != "none"
         and not (plan.return_softmax or plan.vocab_axes or shown_layout(logits)[plan.axis])
         # The backward pass can run after a `vmap` has unbound its axis name.
         and set(plan.batch_axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-        and kernel.takes(plan.implementation, logits, plan.axis, soft, by_class)
+        and kernel.takes(plan.implementation, logits, plan.axis, soft, inputs.smooths_by_class)
     ):
         return _loss(plan, inputs)
     return dense_loss(inputs, plan)
@@ -115,7 +115,7 @@ def _others(inputs: Canonical, block: Block, plan: Plan) -> _Others:
     return vary_alike((others, block))[0]
 
 
-def _pull(plan: Plan, shift: Array, sums: Sums, row: kernel.RowInputs) -> Sums:
+def _pull(plan: Plan, shift: Array, sums: Sums, row: RowInputs) -> Sums:
     invalid, weights, mass, scalars, factor = row.others
     targets, frame = Targets(None, None, row.live, invalid, weights), Frame(shift, None, None, None)
 

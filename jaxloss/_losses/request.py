@@ -33,6 +33,10 @@ class Inputs(NamedTuple):
     class_weights: Any
     scalars: Scalars
 
+    @property
+    def smooths_by_class(self) -> bool:
+        return self.class_weights is not None and self.scalars.label_smoothing is not None
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -104,7 +108,7 @@ def prepare(
         raise ValueError(f"axis={axis} is out of range for {kind} {values.shape}")
     axis %= values.ndim
     batch = values.shape[:axis] + values.shape[axis + 1 :]
-    by_class, width = head or (values, values.shape[axis])
+    holder, width = head or (values, values.shape[axis])
     shape = (*batch[:axis], width, *batch[axis:])
     total = width * bound_size(vocab_axes)
     checks.check_size("classes", total)
@@ -122,7 +126,7 @@ def prepare(
         ignore_index = checks.static_int("ignore_index", ignore_index)
     if head is None or labels is not None:
         labels, ignore_index = _check_labels(labels, kind, shape, axis, classes, mask, ignore_index)
-    check_split("vocab_axis_name", vocab_axes, "classes", by_class)
+    check_split("vocab_axis_name", vocab_axes, "classes", holder)
     check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
 
     plan = Plan(

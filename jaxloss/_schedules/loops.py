@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxloss._core.block import keep
 from jaxloss._core.mesh import Axes, vary_alike, zeros_as
@@ -61,7 +62,7 @@ def run_pass(
     def strip(total: _Gradients, inputs: Any) -> tuple[_Gradients, Any]:
         fresh, seeds = inputs
         first = jnp.minimum(fresh, classes - width)  # The last strip may overlap its neighbour.
-        part, real = _cut_strip(operands, masks.real, tiling, first, fresh, wanted is not None)
+        part, real = _cut_strip(operands, masks.real, tiling, first, fresh)
         start = total._replace(by_class=None)
         if wanted is not None:
             start = total._replace(by_class=zeros(_regroup(only(wanted, part)).by_class))
@@ -118,7 +119,7 @@ def _chunk_rows(kept: Array, size: int) -> tuple[Array, Array]:
 
 
 def _cut_strip(
-    operands: Operands, real: Array | None, tiling: Tiling, first: Array, fresh: Array, scrubs: bool
+    operands: Operands, real: Array | None, tiling: Tiling, first: Array, fresh: Array
 ) -> tuple[Operands, Array | None]:
     """The operands of the columns from `first`, of which those before `fresh` are not real."""
     width = tiling.classes
@@ -128,7 +129,7 @@ def _cut_strip(
 
     real, by_class = jax.tree.map(cut, (real, operands.extras.by_class))
     weights = tuple(
-        scrub(cut(weight, how.class_axis), real if scrubs else None, how.class_axis).astype(
+        scrub(cut(weight, how.class_axis), real if tiling.formed else None, how.class_axis).astype(
             how.dtype
         )
         for weight, how in zip(operands.weight, tiling.products, strict=True)
@@ -163,7 +164,9 @@ def _over_tokens(
 
         hidden, extras = take(operands.hidden), operands.extras
         pairs = zip(tiling.products, hidden, operands.weight, strict=True)
-        logits = tuple(how.logits(*pair) for how, *pair in pairs)
+        logits = tuple(
+            how.logits(*pair) if tiling.formed else how.blank(*pair) for how, *pair in pairs
+        )
         extras = extras._replace(by_token=take(extras.by_token))
         cotangent, notes = take(seeds)
         tile = Tile(logits, extras, real, (hidden[0], operands.weight[0]), notes)
@@ -192,7 +195,7 @@ def _over_tokens(
 
     found = jax.eval_shape(visit, all_rows[0])[0]
     found = jax.tree.map(lambda x: zeros_as(x, (tokens, 1), count), found)
-    if tiling.eager:
+    if tiling.runs_ahead:
         return _run_ahead(step, count, len(all_rows), (found, total))
     return lax.fori_loop(jnp.zeros_like(count), count, step, (found, total))
 
@@ -205,9 +208,24 @@ def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state
     zeros that the sums start from. The bounds are traced, since a `scan` may lose derivative rules.
     """
 
-    def if_needed(index: Array, state: Any) -> Any:
-        return lax.cond(index < count, step, lambda _, state: state, index, state)
+    longest = _longest(count)
+    zero = jnp.zeros_like(longest)
 
-    zero = jnp.zeros_like(count)
+    def if_needed(index: Array, state: Any) -> Any:
+        return lax.cond(index < longest, step, lambda _, state: state, index, state)
+
     state = lax.fori_loop(zero, zero + 1, step, state)
-    return state if most == 1 else lax.fori_loop(zero + 1, zero + most, if_needed, state)
+    state = state if most == 1 else lax.fori_loop(zero + 1, zero + most, if_needed, state)
+    # An empty chunk gives zeros only if the parameters are finite.
+    return jax.tree.map(lambda x: keep(count > 0, x, False), state)
+
+
+@custom_vmap
+def _longest(count: Array) -> Array:
+    """Under `vmap` the maximum, since a mapped `cond` copies the weight for each example."""
+    return count
+
+
+@_longest.def_vmap
+def _longest_rule(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return _longest(count.max(0, initial=0) if batched[0] else count), False

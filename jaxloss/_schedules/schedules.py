@@ -14,8 +14,9 @@ from jaxloss._core.layout import pad_to
 from jaxloss._core.mesh import sum_as, zeros_as
 from jaxloss._core.wanted import only, perturbed
 from jaxloss._schedules.loops import Masks, run_pass, scrub
+from jaxloss._schedules.products import Products
 from jaxloss._schedules.tile import Operands, Tile, Work
-from jaxloss._schedules.tiling import Products, Tiling
+from jaxloss._schedules.tiling import Tiling
 
 _FEATURE_ALIGNMENT = 8
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxloss
-from jaxloss._schedules.tiling import Products
+from jaxloss._schedules.products import Products
 from tests.helpers import compiled, head_problem
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jaxloss
 from tests import oracle
@@ -188,6 +189,16 @@ def test_nan_in_ignored_rows_and_padding(route, dtype):
     assert all(np.isfinite(f32(g)).all() and not g[-1].any() for g in gradients)
 
 
+@typed_routes(["fast", "lean"], ["float32"])
+def test_checkify_sees_no_nan_in_skipped_tokens_or_padding(route, dtype):
+    hidden, table, _, labels = head_problem((300,), 8, 6, 5, jnp.dtype(dtype))
+    table[5], labels[5:] = NAN, -100
+    loss = functools.partial(jaxloss.linear_cross_entropy, num_classes=5, **route)
+    error, value = jax.jit(checkify.checkify(loss, checkify.float_checks))(hidden, table, labels)
+    assert error.get() is None
+    close(value, oracle.linear(hidden, table[:5], labels).loss)
+
+
 @one_type
 def test_per_token_cotangents(route, dtype):
     options = {"scale": f32([1, 3]), "reduction": "none", "chunk_size": 1}
@@ -258,8 +269,9 @@ def test_a_bad_label(route, dtype):
 @pytest.mark.parametrize("labels", [[], [-100, -100]], ids=["no tokens", "all ignored"])
 @one_type
 def test_nothing_to_count(route, dtype, labels):
+    table = f32([[1, 0], [0, 1], [NAN, 1]]) if "schedule" in route else TABLE
     value, gradients = with_gradients(
-        jnp.ones((len(labels), 2), dtype), TABLE, np.int32(labels), **route
+        jnp.ones((len(labels), 2), dtype), table, np.int32(labels), **route
     )
     assert value == 0 and not gradients[0].any() and not gradients[1].any()
 

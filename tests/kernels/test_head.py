@@ -117,12 +117,15 @@ def test_filling_rows_beside_a_large_bias():
 @pytest.mark.parametrize("mapped", [(0, None, 0), (None, 0, None)], ids=["tokens", "weight"])
 def test_vmap(mapped):
     examples = [head_problem((3,), 4, 9, dtype=BF16, seed=seed) for seed in (0, 1)]
+    examples[1][3][1:] = -100  # One chunk fewer.
     examples = [
         [(x if at == 0 else examples[0])[i] for i, at in zip((0, 1, 3), mapped, strict=True)]
         for x in examples
     ]
     arrays = [np.stack(xs) if at == 0 else xs[0] for *xs, at in zip(*examples, mapped, strict=True)]
-    both = jax.value_and_grad(functools.partial(jaxloss.linear_cross_entropy, **KERNEL), 1)
+    both = jax.value_and_grad(
+        functools.partial(jaxloss.linear_cross_entropy, chunk_size=2, **KERNEL), 1
+    )
     values, gradients = jax.jit(jax.vmap(both, mapped))(*arrays)
     for value, gradient, example in zip(values, gradients, examples, strict=True):
         want = oracle.linear(*example)

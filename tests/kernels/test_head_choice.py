@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
 from jaxloss._kernels import choice, head
 from tests import oracle
-from tests.helpers import AUTO, close, head_problem, near
+from tests.helpers import AUTO, EXPLICIT, close, head_problem, near
 from tests.kernels.test_choice import BF16, F32, KERNEL, lowered
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -70,8 +71,26 @@ def test_the_kernel_sees_a_shard_and_reads_the_weight_in_place():
 def test_vmap_does_not_copy_the_weight():
     hidden, weight, labels = types()
     hidden, labels = (jax.ShapeDtypeStruct((3, *x.shape), x.dtype) for x in (hidden, labels))
-    text = lowered(jax.vmap(loss(), (0, None, 0)), hidden, weight, labels)
+    text = lowered(jax.vmap(loss(chunk_size=512), (0, None, 0)), hidden, weight, labels)
     assert "mosaic_gpu" in text and "3x32771x64x" not in text
+
+
+@pytest.mark.parametrize("weight", [(32768, 64), (64, 32768)], ids=str)
+def test_vmap_over_an_explicit_axis(weight):
+    mesh = AbstractMesh((2,), ("data",), (EXPLICIT,))
+    hidden, weight, labels = types(weight=weight, sharding=NamedSharding(mesh, P()))
+    split = NamedSharding(mesh, P("data"))
+    hidden, labels = (
+        jax.ShapeDtypeStruct((4, *x.shape), x.dtype, sharding=split) for x in (hidden, labels)
+    )
+    each = jax.vmap(step(chunk_size=512), (0, None, 0))
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert kernels_in(each, hidden, weight, labels) == {"exponentials"}
+
+
+def test_checks_for_nan_bring_no_product_back():
+    checked = checkify.checkify(loss(**KERNEL), checkify.float_checks)
+    assert "dot_general" not in lowered(lambda *xs: jax.tree.leaves(checked(*xs)), *types())
 
 
 def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):

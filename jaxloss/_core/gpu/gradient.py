@@ -34,7 +34,7 @@ def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array
     if block.form.kind != "logits":
         picked = blocks.pick(blocks.widened(block).values, frame.pivot, block.form.axis)
         picked = keep(block.live, picked)
-        (at_pivot,) = jax.vjp(lambda x: blocks.score(x, block.form), picked)[1](pull.gap)
+        at_pivot = blocks.through_score(picked, block.form, pull.gap)
         return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
     return _in_slabs(
         _of_any_logits, parts, block, frame.pivot, live_shift(block, frame.shift), pull

@@ -108,10 +108,8 @@ def _find_peak(x: Array, block: Block) -> Peak:
 
 
 def _merge(a: _Partial, b: _Partial) -> _Partial:
-    shift = jnp.maximum(a.shift, b.shift)
     scale = jax.tree.map(jnp.maximum, a.scale, b.scale)
-    moved = [blocks.rebase(x.sums, x.shift, shift, scale) for x in (a, b)]
-    return _Partial(jax.tree.map(jnp.add, *moved), shift, scale)
+    return _Partial(*blocks.add_rebased([(x.sums, x.shift) for x in (a, b)], scale), scale)
 
 
 # Jitted so that slabs of one shape are traced once. Every platform traces this module.
@@ -132,8 +130,7 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
     pivot = block.label if frame is None else frame.pivot
 
     def across(shift: Array) -> Sums:
-        terms = [_class_terms(slab, column, pivot, shift) for slab, column in slabs]
-        return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
+        return blocks.add(*(_class_terms(slab, column, pivot, shift) for slab, column in slabs))
 
     if block.soft is not None:
         assert frame is not None

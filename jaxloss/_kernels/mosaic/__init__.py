@@ -1,1 +1,1 @@
-"""The kernels, which alone use experimental JAX. They are imported when one is first lowered."""
+"""The kernels, which alone use Pallas. They are imported when one is first lowered."""

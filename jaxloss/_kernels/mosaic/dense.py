@@ -22,10 +22,9 @@ from jaxloss._kernels import partials
 from jaxloss._kernels.choice import THREADS
 from jaxloss._kernels.mosaic import cluster, tuning
 from jaxloss._kernels.mosaic.inline import inlined
-from jaxloss._kernels.mosaic.launch import PART, launch, load, store, sync
+from jaxloss._kernels.mosaic.launch import PART, full, launch, load, store, sync
 from jaxloss._kernels.mosaic.tilings import Tiling
-from jaxloss._kernels.partials import Partial, Tile
-from jaxloss._kernels.rows import Found, Pull, RowInputs
+from jaxloss._kernels.partials import Found, Partial, Pull, RowInputs, Tile
 
 
 class _Scratch(NamedTuple):
@@ -164,7 +163,7 @@ def _body(
         return absorb(so_far, walk.step(number, again=False), column, by_entry)
 
     row = jax.tree.map(
-        lambda x: plgpu.layout_cast(jnp.full(tiling.tile, x), tiling.layout),
+        lambda x: full(tiling.tile, x, tiling.layout),
         partials.nothing(form, watch=pivot_logit is None),
     )
     if tiling.copies:

@@ -1,7 +1,7 @@
 """What the fused head takes from tiles of logits that never leave the registers.
 
-Each thread sums its own entries over a strip of the classes, as in the dense kernel. XLA then
-merges the strips.
+Each thread sums its own entries over a share of the classes, as in the dense kernel. XLA then
+merges the shares.
 """
 
 from collections.abc import Callable
@@ -14,25 +14,31 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxloss._core.block import Form
+from jaxloss._core.block import Form, keep
 from jaxloss._core.layout import pad_to
 from jaxloss._core.wanted import only
 from jaxloss._kernels import partials
-from jaxloss._kernels.head import LINE, Inputs, Results
+from jaxloss._kernels.head import ALIGNMENTS, LINE, Request, Results
 from jaxloss._kernels.mosaic.inline import inlined
-from jaxloss._kernels.mosaic.launch import load, side_by_side, store
+from jaxloss._kernels.mosaic.launch import full, load, side_by_side, store
 from jaxloss._kernels.mosaic.matmul import PAIR, TILE, Job, Matmul, choose_grid
-from jaxloss._kernels.partials import Edge, Partial, Tile
-from jaxloss._kernels.rows import RowInputs
+from jaxloss._kernels.partials import Edge, Partial, RowInputs, Tile
 
 _LAYOUT = plgpu.Layout.WGMMA
 _PIECE = (TILE, 8)  # The narrowest part of a tile in which every thread has entries.
 
 
-def run(form: Form, class_axis: int, wanted: Results, inputs: Inputs) -> Results:
+def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Results:
     tokens, classes = len(inputs.hidden), inputs.weight.shape[class_axis]
     inputs = _aligned(inputs, class_axis)
-    matmul = Matmul(len(inputs.hidden), inputs.hidden.shape[1], classes, class_axis, *choose_grid())
+    matmul = Matmul(
+        len(inputs.hidden),
+        inputs.hidden.shape[1],
+        classes,
+        class_axis,
+        *choose_grid(),
+        slow=form.softcap is not None,
+    )
     tile = (inputs.label // TILE).reshape(-1, TILE, 1)
     labelled = (tile == jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)[None, None]).any(
         1
@@ -56,20 +62,21 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Inputs) -> Results
     rows = None
     if shares is not None:
         merged = partials.merge_threads(_AcrossShares(), shares, inputs.scale)
-        rows = jax.tree.map(lambda x: x[:tokens, None], merged)
+        written = jnp.arange(tokens, dtype=jnp.int32) < inputs.tokens
+        rows = jax.tree.map(lambda x: keep(written, x[:tokens], 0)[:, None], merged)
     found = Results(rows, None if matrix is None else matrix[:tokens, :classes])
     return only(wanted, found)
 
 
-def _aligned(inputs: Inputs, class_axis: int) -> Inputs:
+def _aligned(inputs: Request, class_axis: int) -> Request:
     """The inputs in shapes that the copy engine takes, and that no plain load overruns."""
-    weight = pad_to(inputs.weight, 1 - class_axis, LINE)
+    rows, columns = ALIGNMENTS[class_axis]
     label, shift, slopes = jax.tree.map(
         lambda x: pad_to(x[:, 0], 0, PAIR), (inputs.label, inputs.shift, inputs.slopes)
     )
     return inputs._replace(
         hidden=pad_to(pad_to(inputs.hidden, 0, 8), 1, LINE),
-        weight=pad_to(weight, 1, LINE) if class_axis else weight,
+        weight=pad_to(pad_to(inputs.weight, 0, rows), 1, columns),
         bias=None if inputs.bias is None else pad_to(inputs.bias[0], 0, PAIR),
         label=label,
         shift=shift,
@@ -78,7 +85,7 @@ def _aligned(inputs: Inputs, class_axis: int) -> Inputs:
     )
 
 
-def _nothing(form: Form, inputs: Inputs) -> Partial:
+def _nothing(form: Form, inputs: Request) -> Partial:
     return partials.nothing(form, watch=True, frozen=inputs.shift is not None)
 
 
@@ -100,7 +107,7 @@ class _AcrossShares:
 
 class _Consumer:
     def __init__(
-        self, form: Form, classes: int, job: Job, write: Any, refs: Inputs, out: Results
+        self, form: Form, classes: int, job: Job, write: Any, refs: Request, out: Results
     ) -> None:
         self.form, self.job, self.write, self.refs, self.out = form, job, write, refs, out
         self.real = refs.real or ((0, classes) if classes % PAIR else None)
@@ -114,7 +121,7 @@ class _Consumer:
         if self.out.rows is None:
             return None
         state = jax.tree.map(
-            lambda x: plgpu.layout_cast(jnp.full(_PIECE, x), _LAYOUT),
+            lambda x: full(_PIECE, x, _LAYOUT),
             _nothing(self.form, self.refs),
         )
         return state if self.shift is None else state._replace(shift=self.shift)
@@ -163,5 +170,5 @@ class _Consumer:
     def end(self, state: Partial | None) -> None:
         if state is not None:
             row = inlined(partial(partials.merge_threads, _AcrossThreads()))(state, self.refs.scale)
-            at = (self.job.strip, self.at)
+            at = (self.job.share, self.at)
             jax.tree.map(lambda ref, x: store(ref.at[at], x, None), self.out.rows, row)

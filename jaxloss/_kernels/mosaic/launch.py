@@ -1,4 +1,4 @@
-"""The settings and the few operations that all kernels share."""
+"""The settings and the few operations that the kernels build on."""
 
 import threading
 from collections.abc import Callable
@@ -89,14 +89,18 @@ def block_index() -> Array:
 
 
 def sync() -> None:
-    """Waits for the whole block, so that its threads see each other's stores."""
-    if not is_interpreted():  # There a block is one thread.
+    """Waits for the warpgroup, so that its threads see each other's stores."""
+    if not is_interpreted():  # There it is one thread.
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
 def strided(shape: tuple[int, ...], vector: int = 1) -> Any:
     """The layout in which the threads take turns, each at `vector` neighbouring entries."""
     return plgpu.Layout.WG_STRIDED(shape, vec_size=vector)
+
+
+def full(shape: tuple[int, ...], value: Any, layout: Any) -> Array:
+    return plgpu.layout_cast(jnp.full(shape, value), layout)
 
 
 def load(ref: Any, layout: Any) -> Array:

@@ -28,17 +28,17 @@ PAIR = _GROUPS * TILE
 
 _FEW_FEATURES = 1536
 _CACHED_BANDS = 8  # Jobs that run together lie in this many bands, which stay in the L2 cache.
-_FEWEST_STRIPS = 16
-_SLOTS = 2  # For each warpgroup's stores.
+_FEWEST_RUNS = 16
+_SLOTS = TILE // LINE  # The square buffers through which a warpgroup stores a line of columns.
 _SWIZZLED = (plgpu.SwizzleTransform(128),)
 _TILED = (plgpu.TilingTransform((8, LINE)), *_SWIZZLED)
 
 
 class Job(NamedTuple):
-    """`TILE` tokens by a strip of the classes."""
+    """`TILE` tokens by some of the classes: those of a block, or for a consumer its own."""
 
     row: Array
-    strip: Array
+    share: Array
 
 
 class Consumer(Protocol):
@@ -69,6 +69,7 @@ class Matmul:
     class_axis: int
     clusters: int
     parts: int  # The blocks of a cluster.
+    slow: bool  # Whether the consumer has several times the usual work.
 
     @property
     def band(self) -> int:
@@ -81,14 +82,14 @@ class Matmul:
 
     @property
     def shares(self) -> int:
-        """Into how many parts the warpgroups divide a row: the range of a job's `strip`."""
-        return self._strips * _GROUPS
+        """Into how many parts the warpgroups divide a row: the range of a consumer's `share`."""
+        return self._runs * _GROUPS
 
     @property
-    def _strips(self) -> int:
-        """As many as give each cluster the same number of jobs."""
+    def _runs(self) -> int:
+        """The jobs in a band: as many as give each cluster the same number in all."""
         even = self.clusters // math.gcd(self.clusters, -(-self.tokens // self.band))
-        return min(even * -(-min(_FEWEST_STRIPS, self.clusters) // even), self.pairs)
+        return min(even * -(-min(_FEWEST_RUNS, self.clusters) // even), self.pairs)
 
     @property
     def _steps(self) -> int:
@@ -101,7 +102,7 @@ class Matmul:
         Two need fewer copies, but leave the matrix units idle while they consume their tiles. With
         few features that would be much of the time, so they take turns instead.
         """
-        return 1 if self.features <= _FEW_FEATURES else _GROUPS
+        return 1 if self.features <= _FEW_FEATURES * (2 if self.slow else 1) else _GROUPS
 
     @property
     def _stages(self) -> int:
@@ -157,24 +158,24 @@ class Matmul:
         )
 
     def _over_jobs(self, tokens: Array, function: Callable[[Job, Any], Any], state: Any) -> Any:
-        bands, strips = lax.div(tokens + (self.band - 1), self.band), self._strips
+        bands, runs = lax.div(tokens + (self.band - 1), self.band), self._runs
 
         def on_turn(turn: Array, state: Any) -> Any:
             number = block_index() + turn * self.clusters
-            before = lax.div(number, _CACHED_BANDS * strips) * _CACHED_BANDS
-            number, here = number - before * strips, jnp.minimum(bands - before, _CACHED_BANDS)
+            before = lax.div(number, _CACHED_BANDS * runs) * _CACHED_BANDS
+            number, here = number - before * runs, jnp.minimum(bands - before, _CACHED_BANDS)
             row = (before + lax.rem(number, here)) * self.band + lax.axis_index(PART) * TILE
             return function(Job(row, lax.div(number, here)), state)
 
-        turns = lax.div(bands * strips - block_index() + (self.clusters - 1), self.clusters)
+        turns = lax.div(bands * runs - block_index() + (self.clusters - 1), self.clusters)
         return lax.fori_loop(0, turns, on_turn, state)
 
     def _over_pairs(self, job: Job, function: Callable[[Array, Any], Any], state: Any) -> Any:
-        """`function` takes each pair's first class. Strips interleave, which saves up to 3%."""
-        strips = self._strips
-        count = lax.div(self.pairs - job.strip + (strips - 1), strips)
+        """`function` takes each pair's first class. Shares interleave, which saves up to 3%."""
+        runs = self._runs
+        count = lax.div(self.pairs - job.share + (runs - 1), runs)
         return lax.fori_loop(
-            0, count, lambda i, state: function((job.strip + i * strips) * PAIR, state), state
+            0, count, lambda i, state: function((job.share + i * runs) * PAIR, state), state
         )
 
     def _copy(self, inputs: Any, scratch: _Scratch) -> None:
@@ -209,7 +210,7 @@ class Matmul:
 
         def on_job(job: Job, slot: Array) -> Array:
             store = partial(_store, scratch.staging, results.matrix, job.row)
-            work = consumer(Job(job.row, job.strip * _GROUPS + group), store, inputs, results)
+            work = consumer(Job(job.row, job.share * _GROUPS + group), store, inputs, results)
 
             def on_pair(first: Array, carry: Any) -> Any:
                 take = work.expect(first + group * TILE)

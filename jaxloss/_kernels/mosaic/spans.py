@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._core.layout import pad_to
 from jaxloss._kernels.choice import THREADS
 from jaxloss._kernels.mosaic.inline import inlined
-from jaxloss._kernels.mosaic.launch import block_index, launch, load, store, strided, sync
+from jaxloss._kernels.mosaic.launch import block_index, full, launch, load, store, strided, sync
 from jaxloss._kernels.stretches import RUN, STRETCH, Cuts, Ends, Rule
 
 _PER_THREAD = strided((THREADS,))
@@ -116,7 +116,7 @@ def end_pieces(rule: Rule, wanted: Ends, *given: Any) -> Ends:
                 x = inlined(functools.partial(terms, side))(place, entries)
                 return operation(so_far, jnp.where((place >= fresh) & (place < stop), x, unit))
 
-            nothing = plgpu.layout_cast(jnp.full(_CHUNK, unit, jnp.float32), strided((_CHUNK,)))
+            nothing = full((_CHUNK,), jnp.float32(unit), strided((_CHUNK,)))
             return reduce(lax.fori_loop(0, pl.cdiv(stop - start, _CHUNK), add_chunk, nothing))
 
         pieces = (piece(0, 0, stretch.first), piece(1, stretch.last, STRETCH))

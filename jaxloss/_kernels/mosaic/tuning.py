@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from jaxloss._core.block import Form
+from jaxloss._core.numerics import power_below
 from jaxloss._kernels.choice import THREADS
 from jaxloss._kernels.mosaic.tilings import (
     VECTOR_BYTES,
@@ -53,8 +54,8 @@ def _medium_rows(rows: int, classes: int, dtype: np.dtype, second_pass: bool) ->
     vector = math.gcd(classes, most)
     # Enough lanes for a share of 128 entries each, and to touch 64 neighbouring bytes.
     lanes = max(_power_above(-(-classes // 128)), 4 * most // vector)
-    lanes = min(lanes, 32, _power_below(classes // vector))
-    width = max(min(lanes * most, _power_below(classes // 4)), lanes * vector)
+    lanes = min(lanes, 32, power_below(classes // vector))
+    width = max(min(lanes * most, power_below(classes // 4)), lanes * vector)
     tile = (THREADS // lanes, width)
     # The copy engine takes aligned rows, and Pallas a whole number of bytes for each thread.
     copies = vector == most and tile[0] * classes * dtype.itemsize % THREADS == 0
@@ -72,7 +73,3 @@ def _with_stash(tiling: Tiling, limit: int, copies: bool = False) -> Tiling:
 
 def _power_above(n: int) -> int:
     return 1 << (n - 1).bit_length()
-
-
-def _power_below(n: int) -> int:
-    return 1 << max(n.bit_length() - 1, 0)

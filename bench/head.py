@@ -23,7 +23,7 @@ from bench.harness import (
 )
 
 LEAN, HALF, TENFOLD = "jaxloss, lean", "jaxloss, half ignored", "jaxloss, 10x tokens"
-PADDED, LOG_PROBS = "optax, padded", "jaxloss, log-probs"
+PADDED, LOG_PROBS, DENSE = "optax, padded", "jaxloss, log-probs", "jaxloss, [H, V]"
 _ALIGNMENT, _LIGER_CHUNK = 128, 2048
 
 
@@ -70,6 +70,11 @@ def _by_optax(classes: int) -> dict[str, Callable[..., Array]]:
     return {name: partial(_optax, name == PADDED) for name in names}
 
 
+def _transposed(loss: Callable[..., Array], hidden: Array, weight: Array, labels: Array) -> Runner:
+    runner = jax_runner(jax.value_and_grad(loss, (0, 1)), hidden, weight.T, labels)
+    return dataclasses.replace(runner, to_jax=lambda r: (r[0], r[1][0], r[1][1].T))
+
+
 def _tokamax(hidden: Array, weight: Array, labels: Array) -> Runner:
     import tokamax
     from absl import flags
@@ -82,8 +87,7 @@ def _tokamax(hidden: Array, weight: Array, labels: Array) -> Runner:
             hidden, labels, kernel, reduction="none", implementation="chunked_xla"
         ).mean(dtype=jnp.float32)
 
-    runner = jax_runner(jax.value_and_grad(loss, (0, 1)), hidden, weight.T, labels)
-    return dataclasses.replace(runner, to_jax=lambda r: (r[0], r[1][0], r[1][1].T))
+    return _transposed(loss, hidden, weight, labels)
 
 
 def _in_torch(name: str, hidden: Array, weight: Array, labels: Array) -> Runner:
@@ -132,6 +136,7 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
             builders[name] = partial(_in_torch, name, *inputs)
     if installed("tokamax"):
         builders["Tokamax"] = partial(_tokamax, *inputs)
+    builders[DENSE] = partial(_transposed, ours, *inputs)
     builders[LEAN] = in_jax(partial(ours, schedule="lean"))
 
     reference = jax.jit(jax.value_and_grad(_plain, (0, 1)))

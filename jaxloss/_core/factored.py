@@ -9,6 +9,7 @@ Nothing here is differentiated.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -39,6 +40,10 @@ def exponentials(block: Block) -> Exponentials:
     peak = blocks.find_peak(block.values, block) if form.peaks else None
     at_label = blocks.pick(block.values, block.label, 1)
 
+    def largest_of(count: int | None) -> Array:
+        values, real = jax.tree.map(lambda x: x[:, :count], (block.values, block.real))
+        return keep(real, values, -jnp.inf).max(1, keepdims=True)
+
     def attempt(largest: Array) -> Exponentials:
         frame = Frame(keep(block.live, blocks.shift_for(largest, form)), block.label, peak, None)
         sums = blocks.block_sums(block, frame, masked=False)
@@ -49,14 +54,8 @@ def exponentials(block: Block) -> Exponentials:
     if peak is not None:
         return attempt(peak.value)
     guess = keep(blocks.holds(block, block.label), at_label, -jnp.inf)
-    first = attempt(jnp.maximum(largest_of(block.values[:, :SAMPLE], block), guess))
-    return settle(first, lambda: attempt(largest_of(block.values, block)))
-
-
-def largest_of(values: Array, block: Block) -> Array:
-    """The largest real entry of each row, where `values` are the block's first columns."""
-    real = None if block.real is None else block.real[:, : values.shape[1]]
-    return keep(real, values, -jnp.inf).max(1, keepdims=True)
+    first = attempt(jnp.maximum(largest_of(SAMPLE), guess))
+    return settle(first, lambda: attempt(largest_of(None)))
 
 
 def settle(

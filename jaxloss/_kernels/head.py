@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxloss._core import block as blocks
 from jaxloss._core import factored
@@ -27,7 +27,6 @@ LINE = 64  # Entries in the 128 bytes that the matrix units and the copy engine 
 ALIGNMENTS = (1, 8), (8, LINE)  # What the copy engine needs of a weight's shape, by class axis.
 
 _FEWEST_TOKENS, _FEWEST_CLASSES = 512, 1024
-ROWWISE = True
 # How far a row's largest power may lie below and above 0. The loss wants a total that is not small.
 _MOST_LAG, _MOST_LEAD = 0.5, math.log(factored.LARGEST_SUM)
 
@@ -113,28 +112,35 @@ class Kernel:
         return self._call(block, factors, shift, gradient.live_slopes(block, cotangent)).matrix
 
     def _guess(self, block: Block, factors: Factors) -> Array:
-        """The label's logit. A shard may lack that, and so tries its first classes too."""
+        """A logit near the top of each row: its label's, or the largest for a few tokens' labels.
+
+        A shard may lack a row's label, and gathering a column for each costs a tenth of the step.
+        """
         (hidden, weight, bias), axis, label = factors, self.class_axis, block.label
         assert label is not None
-        column = jnp.maximum(label, 0)
-        how: Any = {"mode": "clip", "out_sharding": shown_sharding(hidden)}
-        if axis and ROWWISE:  # One feature at a time, whose entries lie close together.
-            feature = jnp.arange(len(weight), dtype=label.dtype)[:, None]
-            chosen = lax.optimization_barrier(weight.at[feature, column.T].get(**how)).T
-        elif axis:
-            chosen = weight.at[:, column[:, 0]].get(**how).T
-        else:
-            chosen = weight.at[column[:, 0]].get(**how)
-        guess = (hidden.astype(block.dtype) * chosen.astype(block.dtype)).sum(1, keepdims=True)
-        guess = guess if bias is None else guess + blocks.look_up(bias[0], label)
-        guess = keep(blocks.holds(block, label), guess, -jnp.inf)
-        if not self.sharded:
-            return guess
-        count = min(factored.SAMPLE, weight.shape[axis])
-        few = jnp.moveaxis(lax.slice_in_dim(weight, 0, count, axis=axis), axis, 1)
-        sample = jnp.dot(hidden, few, preferred_element_type=block.dtype)
-        sample = sample if bias is None else sample + bias[:, :count]
-        return jnp.maximum(guess, factored.largest_of(sample, block))
+        held = blocks.holds(block, label)
+
+        def vectors(column: Array) -> Array:
+            at = (slice(None), column) if axis else column
+            found = weight.at[at].get(mode="clip", out_sharding=shown_sharding(hidden))
+            return found.T if axis else found
+
+        def biased(products: Array, column: Array) -> Array:
+            return products if bias is None else products + blocks.look_up(bias[0], column)
+
+        guesses = []
+        if not axis:
+            terms = hidden.astype(block.dtype) * vectors(keep(held, label)[:, 0]).astype(
+                block.dtype
+            )
+            guesses.append(keep(held, biased(terms.sum(1, keepdims=True), label), -jnp.inf))
+        if axis or self.sharded:
+            spare = jnp.minimum(blocks.columns(label, 0), weight.shape[axis] - 1)
+            few = jnp.where(held, label, spare)[: factored.SAMPLE].T
+            sample = jnp.dot(hidden, vectors(few[0]).T, preferred_element_type=block.dtype)
+            real = None if block.real is None else blocks.look_up(block.real[0], few)
+            guesses.append(keep(real, biased(sample, few), -jnp.inf).max(1, keepdims=True))
+        return functools.reduce(jnp.maximum, guesses)
 
     def _call(self, block: Block, factors: Factors, shift: Any = None, slopes: Any = None) -> Any:
         live, real, form = block.live, block.real, block.form

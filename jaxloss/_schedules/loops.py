@@ -195,9 +195,11 @@ def _over_tokens(
 
     found = jax.eval_shape(visit, all_rows[0])[0]
     found = jax.tree.map(lambda x: zeros_as(x, (tokens, 1), count), found)
-    if tiling.runs_ahead:
-        return _run_ahead(step, count, len(all_rows), (found, total))
-    return lax.fori_loop(jnp.zeros_like(count), count, step, (found, total))
+    if not tiling.runs_ahead:
+        return lax.fori_loop(jnp.zeros_like(count), count, step, (found, total))
+    found, total = _run_ahead(step, count, len(all_rows), (found, total))
+    # An empty chunk gives zeros only if the parameters are finite.
+    return found, _Gradients(total.by_token, *jax.tree.map(lambda x: keep(count > 0, x), total[1:]))
 
 
 def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state: Any) -> Any:
@@ -215,9 +217,7 @@ def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state
         return lax.cond(index < longest, step, lambda _, state: state, index, state)
 
     state = lax.fori_loop(zero, zero + 1, step, state)
-    state = state if most == 1 else lax.fori_loop(zero + 1, zero + most, if_needed, state)
-    # An empty chunk gives zeros only if the parameters are finite.
-    return jax.tree.map(lambda x: keep(count > 0, x, False), state)
+    return state if most == 1 else lax.fori_loop(zero + 1, zero + most, if_needed, state)
 
 
 @custom_vmap

@@ -106,6 +106,18 @@ def test_a_guess_that_is_rounded_unlike_the_logits():
     near(gradients[1], np.outer([-2 / 3, 1 / 3, 1 / 3], f32(hidden).mean(0)), 2**-7)
 
 
+def test_labels_far_above_the_sample_of_a_dense_kernel():
+    """Only the first tokens' labels are tried for the shift."""
+    tops, labels = f32([0] * 128 + [20, 40, 60, 200]), np.repeat([0, 2], [128, 4])
+    hidden, table = np.stack([tops, tops * 0], 1).astype(BF16), np.eye(3, 2, -2, dtype=BF16)
+    for rows in (slice(130), slice(None)):  # Without a second attempt, and with one.
+        options = {"reduction": "sum", "weights": f32(tops[rows] > 0)}
+        want = oracle.linear(hidden[rows], table, labels[rows], **options)
+        value, gradients = with_gradients(hidden[rows], table.T, labels[rows], **options, **KERNEL)
+        close(value, want.loss, atol=0)
+        close(gradients[0][128:130, 0], -2 * np.exp([-20, -40]), 2**-7, 0)
+
+
 def test_filling_rows_beside_a_large_bias():
     hidden, table, bias, labels = head_problem((5,), 4, 9, dtype=BF16)
     want = oracle.linear(hidden, table, labels, bias + 200)

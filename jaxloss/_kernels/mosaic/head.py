@@ -31,14 +31,7 @@ _PIECE = (TILE, 8)  # The narrowest part of a tile in which every thread has ent
 def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Results:
     tokens, classes = len(inputs.hidden), inputs.weight.shape[class_axis]
     inputs = _aligned(inputs, class_axis)
-    matmul = Matmul(
-        len(inputs.hidden),
-        inputs.hidden.shape[1],
-        classes,
-        class_axis,
-        *choose_grid(),
-        slow=form.softcap is not None,
-    )
+    matmul = Matmul(len(inputs.hidden), inputs.hidden.shape[1], classes, class_axis, *choose_grid())
     tile = (inputs.label // TILE).reshape(-1, TILE, 1)
     labelled = (tile == jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)[None, None]).any(
         1
@@ -51,7 +44,8 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
             lambda x: jax.ShapeDtypeStruct(shape, x.dtype), _nothing(form, inputs)
         )
     if inputs.shift is not None:
-        shape = (len(inputs.hidden), classes + -classes % LINE)
+        # Mosaic drops the index of a single line, and so would fold the others onto it.
+        shape = (len(inputs.hidden), max(classes + -classes % LINE, 2 * LINE))
         matrix = jax.ShapeDtypeStruct(shape, inputs.hidden.dtype)
     shares, matrix = matmul.launch(
         partial(_Consumer, form, classes),

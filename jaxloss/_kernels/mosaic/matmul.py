@@ -69,7 +69,6 @@ class Matmul:
     class_axis: int
     clusters: int
     parts: int  # The blocks of a cluster.
-    slow: bool  # Whether the consumer has several times the usual work.
 
     @property
     def band(self) -> int:
@@ -102,7 +101,7 @@ class Matmul:
         Two need fewer copies, but leave the matrix units idle while they consume their tiles. With
         few features that would be much of the time, so they take turns instead.
         """
-        return 1 if self.features <= _FEW_FEATURES * (2 if self.slow else 1) else _GROUPS
+        return 1 if self.features <= _FEW_FEATURES else _GROUPS
 
     @property
     def _stages(self) -> int:

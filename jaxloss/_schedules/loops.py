@@ -209,7 +209,6 @@ def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state
     XLA can count these loops instead. It unrolls the first, and then neither writes nor reads the
     zeros that the sums start from. The bounds are traced, since a `scan` may lose derivative rules.
     """
-
     longest = _longest(count)
     zero = jnp.zeros_like(longest)
 

@@ -1,6 +1,7 @@
 """What is particular to the fused head's kernel. `tests/head/` has its conformance tests."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +117,16 @@ def test_labels_far_above_the_sample_of_a_dense_kernel():
         value, gradients = with_gradients(hidden[rows], table.T, labels[rows], **options, **KERNEL)
         close(value, want.loss, atol=0)
         close(gradients[0][128:130, 0], -2 * np.exp([-20, -40]), 2**-7, 0)
+
+
+@pytest.mark.skipif(on_hopper(), reason="concerns the interpreter")
+def test_the_interpreter_refuses_too_few_threads(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+    with pytest.raises(Exception, match="needs 8 cores or jax_num_cpu_devices=8"):
+        jaxloss.linear_cross_entropy(
+            jnp.ones((1, 3), BF16), jnp.ones((2, 3), BF16), [0], **KERNEL
+        ).item()
 
 
 def test_filling_rows_beside_a_large_bias():

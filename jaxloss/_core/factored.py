@@ -31,11 +31,12 @@ class Exponentials(NamedTuple):
 
 
 def exponentials(block: Block) -> Exponentials:
-    """The shift is the largest of the label's logit and a few others.
+    """For a block typed by `vary_alike`.
 
-    If a row's maximum lies far above that, the pass runs again with the maxima.
+    The shift is the largest of the label's logit and a few others. If a row's maximum lies far
+    above that, the pass runs again with the maxima.
     """
-    block, form = vary_alike(block), block.form
+    form = block.form
     assert block.label is not None and form.axis == 1
     peak = blocks.find_peak(block.values, block) if form.peaks else None
     at_label = blocks.pick(block.values, block.label, 1)

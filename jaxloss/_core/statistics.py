@@ -54,11 +54,10 @@ def summarise(
 
 
 def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sums]:
-    """`summarise` on one device, where a `frame` from an earlier visit spares the search.
+    """`summarise` on one device, for a block typed by `vary_alike`. A `frame` spares the search.
 
     The gradient is not formed in slabs, which XLA would store before it rounds them for a product.
     """
-    block = vary_alike(block)
     frozen = lax.stop_gradient(block)
     frame, sums = in_xla(1, frozen) if frame is None else (frame, _definition(1, frame, frozen))
     return frame, _with_vjp(None, block, frame, sums)

@@ -68,9 +68,8 @@ def takes(implementation: str | None, hidden: Array, classes: int, lack: str | N
 
     def is_faster() -> bool:
         enough = len(hidden) >= _FEWEST_TOKENS and classes >= _FEWEST_CLASSES
-        return (
-            enough and not jax.config.values["jax_disable_jit"]
-        )  # Nothing would then drop the logits.
+        # With `jit` disabled, nothing would drop the logits.
+        return enough and not jax.config.values["jax_disable_jit"]
 
     return use_kernel(implementation, logits, lack, is_faster) and hidden.size > 0
 
@@ -130,9 +129,8 @@ class Kernel:
 
         guesses = []
         if not axis:
-            terms = hidden.astype(block.dtype) * vectors(keep(held, label)[:, 0]).astype(
-                block.dtype
-            )
+            chosen = vectors(keep(held, label)[:, 0])
+            terms = hidden.astype(block.dtype) * chosen.astype(block.dtype)
             guesses.append(keep(held, biased(terms.sum(1, keepdims=True), label), -jnp.inf))
         if axis or self.sharded:
             spare = jnp.minimum(blocks.columns(label, 0), weight.shape[axis] - 1)

@@ -85,10 +85,8 @@ class Shard:
         chunk = self.head.chunk_size
         tiling = choose_tiling(self.shape, products, chunk, whole_rows)
         if self.kernel:
-            factored, copied = (
-                whole_rows and self.factored,
-                self.kernel.copies(self.operands.weight[0]),
-            )
+            factored = whole_rows and self.factored
+            copied = self.kernel.copies(self.operands.weight[0])
             tiling = for_kernel(tiling, self.shape, chunk, factored=factored, copied=copied)
         schedule = schedules.summing if self.sums_as_it_goes else schedules.recomputing
         return schedule(work, tiling, self.operands, masks)

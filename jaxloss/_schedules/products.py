@@ -34,8 +34,8 @@ class Products:
 
     def blank(self, hidden: Array, weight: Array) -> Array:
         """Zeros of the logits' type. XLA drops an unused product too, but not under `checkify`."""
-        like = jax.eval_shape(self.logits, hidden, weight)
-        return vary_alike(jnp.zeros(like.shape, like.dtype), (hidden, weight))
+        shape = hidden.shape[0], weight.shape[self.class_axis]
+        return vary_alike(jnp.zeros(shape, compute_type(self.dtype)), (hidden, weight))
 
     def pull_back(
         self,

@@ -33,9 +33,8 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
     inputs = _aligned(inputs, class_axis)
     matmul = Matmul(len(inputs.hidden), inputs.hidden.shape[1], classes, class_axis, *choose_grid())
     tile = (inputs.label // TILE).reshape(-1, TILE, 1)
-    labelled = (tile == jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)[None, None]).any(
-        1
-    )
+    every_tile = jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)
+    labelled = (tile == every_tile[None, None]).any(1)
 
     shares = matrix = None
     if inputs.slopes is None:

@@ -129,6 +129,15 @@ def test_the_interpreter_refuses_too_few_threads(monkeypatch):
         ).item()
 
 
+@pytest.mark.skipif(on_hopper(), reason="concerns the interpreter")
+def test_the_interpreter_counts_cores_where_there_is_no_affinity(monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+    arrays = jnp.ones((1, 3), BF16), jnp.ones((5, 3), BF16)
+    close(jaxloss.linear_cross_entropy(*arrays, [0], **KERNEL), np.log(5))
+
+
 def test_filling_rows_beside_a_large_bias():
     hidden, table, bias, labels = head_problem((5,), 4, 9, dtype=BF16)
     want = oracle.linear(hidden, table, labels, bias + 200)

@@ -266,7 +266,7 @@ def choose_grid() -> tuple[int, int]:
         cores = (d.core_count for d in jax.local_devices() if hasattr(d, "compute_capability"))
         return next(cores, 132) // 2, 2
     # A waiting warpgroup can hold one of XLA's threads, of which each core or device brings one.
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    if max(len(usable), jax.local_device_count()) < 8:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if max(usable or 1, jax.local_device_count()) < 8:
         raise cannot_run("needs 8 cores or jax_num_cpu_devices=8 in the interpreter")
     return 2, 1

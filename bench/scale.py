@@ -19,8 +19,8 @@ Call: TypeAlias = tuple[Callable[..., Array], tuple[Any, ...], tuple[Any, ...]]
 _FEATURES = 768
 
 
-def _normal(*shape: int, dtype: str = "bfloat16", scale: float = 1) -> Array:
-    return jax.jit(lambda key: scale * jax.random.normal(key, shape, dtype))(jax.random.key(0))
+def _normal(*shape: int, dtype: str = "bfloat16", scale: float = 1, seed: int = 0) -> Array:
+    return jax.jit(lambda key: scale * jax.random.normal(key, shape, dtype))(jax.random.key(seed))
 
 
 def _integers(count: int, high: int) -> Array:
@@ -34,7 +34,7 @@ def _dense(rows: int, classes: int, **options: Any) -> Call:
 
 def _head(tokens: int, classes: int, **options: Any) -> Call:
     loss = functools.partial(jaxloss.linear_cross_entropy, **options)
-    arrays = _normal(tokens, _FEATURES), _normal(classes, _FEATURES, scale=0.05)
+    arrays = _normal(tokens, _FEATURES), _normal(classes, _FEATURES, scale=0.05, seed=2)
     return loss, arrays, (_integers(tokens, classes),)
 
 

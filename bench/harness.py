@@ -14,7 +14,7 @@ import numpy as np
 
 FLOOR = "floor"
 PORTABLE = "jaxloss, xla"
-_ROUND_SECONDS = 0.05
+_ROUND_SECONDS, _SUSTAINED_SECONDS = 0.05, 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +32,15 @@ class Contest:
     """Contestants on the same inputs, each with the result that it must produce.
 
     The floor computes something else, so it expects None. `lenient` holds wider tolerances by name.
+    `sustained` is for work that takes a GPU to its power limit, where the clock depends on what ran
+    just before. Its rounds are longer, and each follows an untimed one by the same contestant.
     """
 
     input_bytes: int
     tolerance: float
     entrants: dict[str, tuple[Callable[[], Runner], Any]]
     lenient: dict[str, float] = dataclasses.field(default_factory=dict)
+    sustained: bool = False
 
 
 def installed(module: str) -> bool:
@@ -129,6 +132,7 @@ def measure(contest: Contest, rounds: int) -> dict[str, dict[str, Any]]:
     """One record for each contestant. Those that fail or give a wrong result are not timed."""
     records: dict[str, dict[str, Any]] = {}
     ready: dict[str, tuple[Runner, int]] = {}
+    seconds = _SUSTAINED_SECONDS if contest.sustained else _ROUND_SECONDS
     for name, (build, expected) in contest.entrants.items():
         try:
             runner = build()
@@ -139,17 +143,16 @@ def measure(contest: Contest, rounds: int) -> dict[str, dict[str, Any]]:
             continue
         if records[name]["status"] == "ok":
             records[name]["temporary_bytes"] = runner.temporary_bytes()
-            ready[name] = (
-                runner,
-                min(max(int(_ROUND_SECONDS / _seconds_per_call(runner, 2)), 1), 50),
-            )
+            ready[name] = runner, min(int(seconds / _seconds_per_call(runner, 2)), 50)
 
     # Contestants take turns, so that a drifting clock or a noisy neighbour hits them alike. The
     # order changes, because a long run leaves a GPU hot and slow for whoever comes next.
     times: dict[str, list[float]] = {name: [] for name in ready}
     for turn in range(rounds):
         for name, (runner, calls) in random.Random(turn).sample(list(ready.items()), len(ready)):
-            times[name].append(_seconds_per_call(runner, calls) * 1e3)
+            if contest.sustained and calls:  # A call that outlasts a round settles by itself.
+                _seconds_per_call(runner, calls)
+            times[name].append(_seconds_per_call(runner, max(calls, 1)) * 1e3)
     for name, ms in times.items():
         records[name] |= {"median_ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)}
     return records

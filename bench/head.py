@@ -150,7 +150,7 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
     )
     # These two are less accurate in a half type, and are timed all the same.
     tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, {"CCE": 0.1, "Tokamax": 0.1})
-    return Contest(hidden.nbytes, tolerance, entrants, lenient)
+    return Contest(hidden.nbytes, tolerance, entrants, lenient, sustained=True)
 
 
 def without_gradients(sizes: tuple[int, int, int], dtype: str) -> Contest:
@@ -166,4 +166,5 @@ def without_gradients(sizes: tuple[int, int, int], dtype: str) -> Contest:
     others = {PORTABLE: partial(ours, implementation="xla")} | _by_optax(len(weight))
     entrants |= {name: (alone(loss), -log_p.mean()) for name, loss in others.items()}
     # optax rounds its logits to the inputs' type.
-    return Contest(hidden.nbytes, 1e-4, entrants, dict.fromkeys(("optax", PADDED), 1e-2))
+    lenient = dict.fromkeys(("optax", PADDED), 1e-2)
+    return Contest(hidden.nbytes, 1e-4, entrants, lenient, sustained=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import types
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +11,9 @@ import mpmath
 import pytest
 
 from bench import __main__ as cli
-from bench import accuracy, dense, head, ragged, scale
+from bench import accuracy, dense, harness, head, ragged, scale
 from bench.cases import Case, Target
-from bench.harness import Contest, jax_runner, measure
+from bench.harness import Contest, Runner, jax_runner, measure
 from bench.report import judge
 
 ROOT = Path(__file__).parent.parent
@@ -56,6 +57,21 @@ def test_wrong_and_failing_contestants_are_not_timed():
     results = measure(Contest(x.nbytes, 1e-4, entrants), rounds=1)
     assert [r["status"] for r in results.values()] == ["ok", "wrong", "wrong", "failed"]
     assert [name for name, r in results.items() if "median_ms" in r] == ["right"]
+
+
+@pytest.mark.parametrize(("sustained", "ms"), [(True, 31.25), (False, 15.625)])
+def test_sustained_rounds_do_not_time_the_clock_that_another_left(monkeypatch, sustained, ms):
+    """On a made-up card that runs twice as fast for two calls after a change of contestant."""
+    card = types.SimpleNamespace(now=0, last=None, streak=0)
+    monkeypatch.setattr(harness, "time", types.SimpleNamespace(perf_counter=lambda: card.now))
+
+    def call(name):
+        card.last, card.streak = name, 1 + card.streak * (card.last == name)
+        card.now += 2**-6 if card.streak <= 2 else 2**-5
+
+    entrants = {name: (partial(Runner, partial(call, name), id, id, int), None) for name in "abc"}
+    results = measure(Contest(0, 0, entrants, sustained=sustained), rounds=5)
+    assert {result["min_ms"] for result in results.values()} == {ms}
 
 
 def test_targets_compare_with_the_best_peer_that_ran():

@@ -134,6 +134,7 @@ def measure(contest: Contest, rounds: int) -> dict[str, dict[str, Any]]:
     ready: dict[str, tuple[Runner, int]] = {}
     seconds = _SUSTAINED_SECONDS if contest.sustained else _ROUND_SECONDS
     for name, (build, expected) in contest.entrants.items():
+        jax.block_until_ready(expected)  # A reference that failed is not the contestant's fault.
         try:
             runner = build()
             records[name] = _check(runner, expected, contest.lenient.get(name, contest.tolerance))

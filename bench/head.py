@@ -24,7 +24,7 @@ from bench.harness import (
 
 LEAN, HALF, TENFOLD = "jaxloss, lean", "jaxloss, half ignored", "jaxloss, 10x tokens"
 PADDED, LOG_PROBS, DENSE = "optax, padded", "jaxloss, log-probs", "jaxloss, [H, V]"
-_ALIGNMENT, _LIGER_CHUNK = 128, 2048
+_ALIGNMENT, _LIGER_CHUNK, _REFERENCE_CHUNK = 128, 2048, 1024
 
 
 def _inputs(tokens: int, features: int, classes: int, dtype: str) -> tuple[Array, Array, Array]:
@@ -48,8 +48,14 @@ def _three_products(hidden: Array, weight: Array) -> tuple[Array, Array]:
 
 
 def _log_probs(hidden: Array, weight: Array, labels: Array) -> Array:
-    log_p = jax.nn.log_softmax(hidden.astype(jnp.float32) @ weight.astype(jnp.float32).T)
-    return jnp.take_along_axis(log_p, labels.clip(0)[:, None], 1)[:, 0]
+    """The reference. It goes in chunks, since all its float32 logits would crowd the card."""
+    wide = weight.astype(jnp.float32)
+
+    @jax.checkpoint
+    def of_token(token: tuple[Array, Array]) -> Array:
+        return jax.nn.log_softmax(wide @ token[0].astype(jnp.float32))[token[1]]
+
+    return lax.map(of_token, (hidden, labels.clip(0)), batch_size=_REFERENCE_CHUNK)
 
 
 def _plain(hidden: Array, weight: Array, labels: Array) -> Array:

@@ -55,6 +55,9 @@ class Request(NamedTuple):
     slopes: Any
     labelled: Any = None  # Whether each tile holds a label.
 
+    def empty_row(self, form: Form) -> Partial:
+        return nothing(form, watch=True, frozen=self.shift is not None)
+
 
 class Results(NamedTuple):
     rows: Any
@@ -155,8 +158,7 @@ class Kernel:
         inputs = vary_alike(inputs)
         rows = None
         if slopes is None:
-            rows = nothing(form, watch=True, frozen=shift is not None)
-            rows = jax.tree.map(lambda x: (inputs.label, x.dtype), rows)
+            rows = jax.tree.map(lambda x: (inputs.label, x.dtype), inputs.empty_row(form))
         wanted = Results(rows, None if shift is None else (inputs.model, model.dtype))
         kernel = functools.partial(_kernel, form, self.class_axis)
         return defer(self.implementation, kernel, wanted, inputs, rank=2)

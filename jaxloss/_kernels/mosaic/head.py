@@ -40,7 +40,7 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
     if inputs.slopes is None:
         shape = (matmul.shares, *inputs.label.shape)
         shares = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(shape, x.dtype), _nothing(form, inputs)
+            lambda x: jax.ShapeDtypeStruct(shape, x.dtype), inputs.empty_row(form)
         )
     if inputs.shift is not None:
         # Mosaic drops the index of a single line, and so would fold the others onto it.
@@ -78,10 +78,6 @@ def _aligned(inputs: Request, class_axis: int) -> Request:
     )
 
 
-def _nothing(form: Form, inputs: Request) -> Partial:
-    return partials.nothing(form, watch=True, frozen=inputs.shift is not None)
-
-
 class _AcrossThreads:
     def across(self, reduce: Callable[..., Array], x: Array) -> Array:
         return reduce(x, 1)
@@ -113,10 +109,7 @@ class _Consumer:
     def begin(self) -> Partial | None:
         if self.out.rows is None:
             return None
-        state = jax.tree.map(
-            lambda x: full(_PIECE, x, _LAYOUT),
-            _nothing(self.form, self.refs),
-        )
+        state = jax.tree.map(lambda x: full(_PIECE, x, _LAYOUT), self.refs.empty_row(self.form))
         return state if self.shift is None else state._replace(shift=self.shift)
 
     def expect(self, first: Array) -> Callable[[Any, Array], Any]:

@@ -30,8 +30,8 @@ _FEW_FEATURES = 1536
 _CACHED_BANDS = 8  # Jobs that run together lie in this many bands, which stay in the L2 cache.
 _FEWEST_RUNS = 16
 _SLOTS = TILE // LINE  # The square buffers through which a warpgroup stores a line of columns.
-_SWIZZLED = (plgpu.SwizzleTransform(128),)
-_TILED = (plgpu.TilingTransform((8, LINE)), *_SWIZZLED)
+_SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
+_TILED = (plgpu.TilingTransform((8, LINE)), *_SWIZZLED)  # type: ignore[abstract]
 
 
 class Job(NamedTuple):

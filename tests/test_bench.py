@@ -59,19 +59,23 @@ def test_wrong_and_failing_contestants_are_not_timed():
     assert [name for name, r in results.items() if "median_ms" in r] == ["right"]
 
 
-@pytest.mark.parametrize(("sustained", "ms"), [(True, 31.25), (False, 15.625)])
-def test_sustained_rounds_do_not_time_the_clock_that_another_left(monkeypatch, sustained, ms):
-    """On a made-up card that runs twice as fast for two calls after a change of contestant."""
+@pytest.mark.parametrize(
+    ("sustained", "seconds", "fastest"),
+    [(True, 2**-5, 2**-5), (True, 2**-3, 2**-3), (False, 2**-5, 2**-6), (True, 1, 0.5)],
+    ids=["settled", "two calls a round", "short rounds", "a call outlasts a round"],
+)
+def test_rounds_on_a_card_whose_clock_drifts(monkeypatch, sustained, seconds, fastest):
+    """The card runs twice as fast for two calls after a change of contestant."""
     card = types.SimpleNamespace(now=0, last=None, streak=0)
     monkeypatch.setattr(harness, "time", types.SimpleNamespace(perf_counter=lambda: card.now))
 
     def call(name):
         card.last, card.streak = name, 1 + card.streak * (card.last == name)
-        card.now += 2**-6 if card.streak <= 2 else 2**-5
+        card.now += seconds / 2 if card.streak <= 2 else seconds
 
     entrants = {name: (partial(Runner, partial(call, name), id, id, int), None) for name in "abc"}
     results = measure(Contest(0, 0, entrants, sustained=sustained), rounds=5)
-    assert {result["min_ms"] for result in results.values()} == {ms}
+    assert {result["min_ms"] for result in results.values()} == {fastest * 1e3}
 
 
 def test_targets_compare_with_the_best_peer_that_ran():

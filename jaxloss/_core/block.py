@@ -25,6 +25,7 @@ from jaxloss._core.numerics import compute_type, log_probability, tanh, times
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
 
 _FAR_BELOW = -1e30
+SCORE_ERROR = 2.0**-20  # Bounds the relative difference between two roundings of a float32 tanh.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Form:
     peaks: bool
     softmax: bool  # Dead rows have one too, so they come alive unless they are broken.
     moment: bool
+    steep: bool  # The scale may magnify the rounding of a soft-capped score; see `distance_from`.
 
 
 @jax.tree_util.register_dataclass
@@ -117,6 +119,22 @@ def shift_for(largest: Array, form: Form) -> Array:
     return jnp.maximum(score(largest, form), jnp.finfo(largest.dtype).min)
 
 
+def distance_from(shift: Array, scores: Array, scale: Array | None, steep: bool) -> Array:
+    """`scores - shift`, where a score within rounding of the shift ties with it, if that matters.
+
+    A rounded `tanh` is not monotonic, and XLA may compute it twice with two results. So the top
+    score can miss the shift in its last bits. A scale of 1e9 would turn that into an exponential
+    of 0 or infinity, in place of 1. Ties are made only where final logits pass 1e6 (in float32),
+    so that their rounding errors are of order 1 in any case.
+    """
+    distance = scores - shift
+    if scale is None or not steep:
+        return distance
+    error = abs(shift) * (SCORE_ERROR if distance.dtype == np.float32 else SCORE_ERROR * 2.0**-29)
+    tied = abs(distance) < keep(error * scale > 1, error)
+    return distance - lax.stop_gradient(keep(tied, distance))
+
+
 def finite(distance: Array) -> Array:
     """Keeps a distance finite, where its exponential is 0 in any case."""
     return jnp.maximum(distance, _FAR_BELOW)
@@ -140,6 +158,15 @@ def _frozen_at_infinity(weight: Array, distance: Array) -> Array:
     return jnp.where(jnp.isinf(distance), lax.stop_gradient(weight), weight)
 
 
+def _unless_unlabelled(values: Array, soft: Array, form: Form) -> Array:
+    """Probabilities or their logarithms, with a score of 0 for invalid ones whose label is 0.
+
+    With no normaliser a class index reads only its own entry, and its one-hot must agree.
+    """
+    valid = (values >= 0) & (values < jnp.inf) if form.kind == "probs" else ~jnp.isnan(values)
+    return keep(valid | (soft != 0), values, int(form.kind == "probs"))
+
+
 def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) -> Sums:
     """What each entry of a widened block adds to the sums. `column` numbers the entries."""
 
@@ -147,7 +174,11 @@ def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) 
         # On the way in, because a zero cotangent times NaN is still NaN.
         return keep(block.live, keep(block.real, x))
 
-    distance = keep(block.real, score(clean(block.values), block.form) - shift)
+    def distance_of(values: Array) -> Array:
+        scores = score(clean(values), block.form)
+        return keep(block.real, distance_from(shift, scores, block.scale, block.form.steep))
+
+    distance = distance_of(block.values)
     others = None if pivot is None else column != pivot
     weights = block.class_weights
     bounded = block.form.softcap is not None or block.form.kind == "probs"
@@ -159,8 +190,11 @@ def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) 
         terms = Sums(rest, moment=rest * finite(distance) if block.form.moment else None)
     if block.soft is not None:
         mass = keep(others, clean(block.soft) if weights is None else clean(block.soft) * weights)
-        mass = _frozen_at_infinity(mass, distance)
-        terms = terms._replace(dot=product(mass, distance), mass=mass)
+        labelled = distance
+        if block.form.kind != "logits":
+            labelled = distance_of(_unless_unlabelled(block.values, block.soft, block.form))
+        mass = _frozen_at_infinity(mass, labelled)
+        terms = terms._replace(dot=product(mass, labelled), mass=mass)
     if block.form.spread:
         span = keep(block.real, jnp.ones(column.shape, block.dtype) if weights is None else weights)
         span = span if weights is None else _frozen_at_infinity(span, distance)
@@ -198,13 +232,13 @@ def holds(block: Block, column: Array) -> Array:
     return keep(block.live, held, False)
 
 
-def _pivot_terms(entries: Any, held: Array, shift: Array, form: Form) -> tuple[Array, Array, Array]:
+def _pivot_terms(entries: Any, held: Array, shift: Array, block: Block) -> tuple[Array, ...]:
     """The gap, the mass and the count of those `entries` that are `held` pivots."""
     values, soft, class_weights = jax.tree.map(functools.partial(keep, held), entries)
     mass = count = held.astype(values.dtype)
     for factor in (soft, class_weights):
         mass = mass if factor is None else mass * factor
-    gap = keep(held, score(values, form) - shift)
+    gap = keep(held, distance_from(shift, score(values, block.form), block.scale, block.form.steep))
     return gap, mass if soft is None else _frozen_at_infinity(mass, gap), count
 
 
@@ -214,7 +248,7 @@ def with_pivot(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums:
     A `masked` pivot is one more sum over all classes, so that its derivative needs nothing from
     another device that shares the class axis. Otherwise it is looked up.
     """
-    pivot, form, axis = frame.pivot, block.form, block.form.axis
+    pivot, axis = frame.pivot, block.form.axis
     if pivot is not None:
         entries = (block.values, block.soft, block.class_weights)
         if masked:
@@ -223,7 +257,7 @@ def with_pivot(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums:
         else:
             held = holds(block, pivot)
             entries = jax.tree.map(lambda x: pick(x, pivot, axis), entries)
-        terms = _pivot_terms(entries, held, frame.shift, form)
+        terms = _pivot_terms(entries, held, frame.shift, block)
         gap, mass, count = (x.sum(axis, keepdims=True) if masked else x for x in terms)
         sums = sums._replace(gap=gap, pivot_mass=mass, held=count)
     return jax.tree.map(lambda x: keep(block.live, x), sums)
@@ -263,9 +297,11 @@ def find_frame(block: Block, peak_of: Callable[[Array, Block], Peak] = find_peak
     )
 
 
-def rebase(sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None) -> Sums:
+def rebase(
+    sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None, steep: bool
+) -> Sums:
     """The same sums about a larger shift, at which those of several blocks can be added."""
-    step = old_shift - new_shift
+    step = distance_from(new_shift, old_shift, scale, steep)
 
     def moved(total: Array | None, weight: Array | None) -> Array | None:
         return None if total is None or weight is None else total + times(weight, step)
@@ -288,7 +324,9 @@ def add(*terms: Sums) -> Sums:
     return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
 
 
-def add_rebased(parts: Sequence[tuple[Sums, Array]], scale: Array | None) -> tuple[Sums, Array]:
+def add_rebased(
+    parts: Sequence[tuple[Sums, Array]], scale: Array | None, steep: bool
+) -> tuple[Sums, Array]:
     """The total of sums that each come with a shift, about the largest."""
     shift = functools.reduce(jnp.maximum, [shift for _, shift in parts])
-    return add(*(rebase(*part, shift, scale) for part in parts)), shift
+    return add(*(rebase(*part, shift, scale, steep) for part in parts)), shift

@@ -1,7 +1,10 @@
 """Turns what a caller passed into arrays and options, or says what is wrong with it."""
 
 import contextlib
+import inspect
 import operator
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -15,6 +18,8 @@ ArrayInput: TypeAlias = Any
 Scalar: TypeAlias = Any
 """A number or a 0-d array, which may be traced."""
 
+MASK_VALUES = "a floating mask must hold only 0 and 1, since other factors are weights, not a mask"
+_OURS = ("jaxloss", "jax")  # JAX's frames lie between ours where a call passes through a rule.
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 MOST_ALONG_AXIS = 2**30  # Positions are int32, with room for padding and for marks out of range.
 
@@ -28,6 +33,14 @@ def errors_of(function: str) -> Iterator[None]:
         if type(error) in (TypeError, ValueError):
             error.args = (f"{function}: {error}",)
         raise
+
+
+def warn(message: str) -> None:
+    """Warns at the line that called jaxloss, so that Python shows it once for each such line."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    level = next(i for i, name in enumerate(modules) if name.split(".")[0] not in _OURS)
+    warnings.warn(f"jaxloss: {message}", stacklevel=level + 1)
 
 
 def as_array(name: str, value: ArrayInput) -> Any:
@@ -91,13 +104,18 @@ def index_array(name: str, value: ArrayInput) -> Any:
 
 
 def mask_array(value: ArrayInput) -> Any:
-    """A mask of booleans, or of integers where any nonzero value is true."""
+    """A mask of booleans, of integers where any nonzero value is true, or of floats 0 and 1.
+
+    Only floats whose values are not known yet stay floats; `targets.read_mask` checks those.
+    """
     array = as_array("mask", value)
-    if array.dtype != bool and not is_integer(array) and array.size != 0:
-        raise TypeError(
-            f"mask must be boolean or integer, got {array.dtype}; "
-            "pass a comparison such as mask > 0, true for what is kept"
-        )
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"mask must be boolean or real, got {array.dtype}")
+    if jnp.issubdtype(array.dtype, jnp.floating) and (known := concrete(array)) is not None:
+        if (bad := (known != 0) & (known != 1)).any():
+            position = first_position(bad)
+            raise ValueError(f"{MASK_VALUES}; got {known[position]} at {position}")
+        return array.astype(bool)
     return array.astype(bool) if isinstance(array, np.ndarray) else array
 
 
@@ -157,7 +175,7 @@ SCALAR_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "label_smoothing": ("in [0, 1]", lambda x: (x >= 0) & (x <= 1)),
     "z_loss": ("finite and not negative", lambda x: (x >= 0) & (x < np.inf)),
     "temperature": ("finite and positive", lambda x: (x > 0) & (x < np.inf)),
-    "softcap": ("finite and positive", lambda x: (x > 0) & (x < np.inf)),
+    "softcap": ("finite and positive, or 0 for no cap", lambda x: (x >= 0) & (x < np.inf)),
     "normalizer": ("finite", lambda x: abs(x) < np.inf),
 }
 

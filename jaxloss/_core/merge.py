@@ -26,6 +26,8 @@ def merge(
     scale: Array | None,
     first: Array | int,
     axes: Axes,
+    *,
+    steep: bool,
     stacked: bool = False,
 ) -> tuple[Frame, Sums]:
     """The frame and sums of whole rows, with the pivot only if the blocks chose it.
@@ -54,7 +56,7 @@ def merge(
         for top, column in zip(tops, across(lax.pmin, candidates), strict=True)
     )
 
-    sums = sums if shift is None else rebase(sums, frame.shift, shift, scale)
+    sums = sums if shift is None else rebase(sums, frame.shift, shift, scale, steep)
     if lead is None or frame.pivot is None:
         pivot, sums = None, across(lax.psum, sums._replace(held=None))
     else:

@@ -84,6 +84,34 @@ def vary_alike(tree: Tree, others: Any = None, *, but: Axes = ()) -> Tree:
     return jax.tree.map(lambda x: _vary(x, axes), tree)
 
 
+def without_reductions(x: Any) -> Any:
+    """`x`, with no `reduced` or `unreduced` manual axis in its type. Our rules know only `varying`.
+
+    `unreduced` values are terms of a sum that is still due. `reduced` ones are copies whose
+    gradient is left as such terms, which is what the transposed cast to `varying` gives.
+    """
+    if not isinstance(x, jax.core.Tracer):
+        return x
+    axes = jax.typeof(x).manual_axis_type
+    if axes.unreduced:
+        x = lax.psum(x, tuple(sorted(axes.unreduced)))
+    if copies := tuple(sorted(axes.reduced)):
+        x = lax.pcast(x, copies, to="varying")
+        if x.ndim == 0:  # A `normalizer` that varied would make a global mean vary too.
+            x = lax.psum(jnp.where(lax.axis_index(copies) == 0, x, 0), copies)
+    return x
+
+
+def share_cotangent(x: Array, axes: Axes) -> Array:
+    """`x`, which is equal on all shards of `axes`, with the mean of their cotangents as its own.
+
+    Where `check_vma` shows that `x` does not vary, all shards have one cotangent already. Elsewhere
+    (`pmap`, `vmap`, `check_vma=False`) each has its own, and the transposed `pmean` averages them.
+    """
+    apart = tuple(n for n in axes if n in _varying(x) or not _varying(lax.axis_index(n)))
+    return _vary(lax.pmean(x, apart), _varying(x)) if apart else x
+
+
 def zeros_as(like: Any, shape: tuple[int, ...], *others: Array) -> Array:
     """Zeros of an abstract value's type, which vary over its manual axes and those of `others`."""
     axes = _varying(others) | getattr(like.manual_axis_type, "varying", frozenset())

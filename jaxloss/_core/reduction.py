@@ -1,15 +1,21 @@
 """From the losses of rows to the result: the sum, the mean's denominator and the metrics."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._core.faults import reported
 from jaxloss._core.mesh import Axes, packed
 from jaxloss._core.metrics import Metrics
-from jaxloss._core.numerics import divide
+from jaxloss._core.numerics import divide, poison
 
 REDUCTIONS = ("mean", "sum", "none")
+CANCELLING = (
+    "the weights of a mean sum to about 0 or less, so it cannot divide by their sum; "
+    "pass the denominator that you want, such as the number of rows, as normalizer="
+)
 
 
 class Rows(NamedTuple):
@@ -17,15 +23,25 @@ class Rows(NamedTuple):
 
     loss: Array
     share: Array
+    signed: tuple[tuple[Array, Array], ...] = ()  # Terms of the arguments of `cancels`.
     nll: Array | None = None
     correct: Array | None = None
     invalid: Array | None = None
 
 
+def cancels(total: Any, magnitude: Any) -> Any:
+    """Whether weights with this sum, and this sum of absolute values, make no denominator.
+
+    Centred advantages sum to rounding noise, and a negative sum would reverse the gradient.
+    """
+    return (total < magnitude) & (total <= 1e-3 * magnitude)
+
+
 def reduce_rows(
     rows: Rows, reduction: str, normalizer: Array | None = None, batch_axes: Axes = ()
 ) -> tuple[Array, Metrics | None]:
-    totals = Rows._make(None if x is None else x.sum(dtype=rows.loss.dtype) for x in rows)
+    signed = lax.stop_gradient(rows.signed) if reduction == "mean" and normalizer is None else ()
+    totals = jax.tree.map(lambda x: x.sum(dtype=rows.loss.dtype), rows._replace(signed=signed))
     totals = packed(lax.psum, totals, batch_axes)
 
     metrics = None
@@ -38,4 +54,7 @@ def reduce_rows(
         return rows.loss, metrics
     if reduction == "sum":
         return totals.loss, metrics
-    return divide(totals.loss, totals.share if normalizer is None else normalizer), metrics
+    mean = divide(totals.loss, totals.share if normalizer is None else normalizer)
+    for total, magnitude in totals.signed:
+        mean = poison(mean, reported(cancels(total, magnitude), CANCELLING))
+    return mean, metrics

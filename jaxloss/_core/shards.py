@@ -90,12 +90,15 @@ def measure_parts(route: Route, parts: int, block: Block) -> tuple[Frame, Sums]:
     first = jnp.arange(0, classes, classes // parts, dtype=jnp.int32)
     found = jax.vmap(functools.partial(_from_class, route), (0, axes))(first, folded)
     first = first.reshape(parts, *[1] * block.values.ndim)
-    return _as_a_whole(block, merge(*found, block.scale, first, (), stacked=True))
+    merged = merge(*found, block.scale, first, (), steep=block.form.steep, stacked=True)
+    return _as_a_whole(block, merged)
 
 
 def _on_shard(route: Route, axes: Axes, block: Block) -> tuple[Frame, Sums]:
     first = shard_start(block.values.shape[block.form.axis], axes)
-    return merge(*_from_class(route, first, block), block.scale, first, axes)
+    return merge(
+        *_from_class(route, first, block), block.scale, first, axes, steep=block.form.steep
+    )
 
 
 def _from_class(route: Route, first: Array, block: Block) -> tuple[Frame, Sums]:

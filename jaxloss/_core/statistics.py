@@ -16,6 +16,7 @@ from jaxloss._core.gpu import gradient, sweep
 from jaxloss._core.layout import Parts, follow, shown_layout
 from jaxloss._core.mesh import vary_alike
 from jaxloss._core.numerics import poison
+from jaxloss._core.refusals import refusing_forward_mode
 from jaxloss._core.shards import Route, Shards, count_parts, measure, measure_parts, shown_shards
 
 Preferred: TypeAlias = Callable[[Route, Block], tuple[Frame, Sums]]
@@ -50,7 +51,9 @@ def summarise(
 
     route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
     block, frame, sums = _measure(route, block)
-    return block, frame, _with_vjp(parts, block, frame, sums)
+    # The losses on probabilities have no other implementation that an error could name.
+    given = refusing_forward_mode(block) if block.form.kind == "logits" else block
+    return block, frame, _with_vjp(parts, given, frame, sums)
 
 
 def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sums]:

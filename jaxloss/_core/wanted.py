@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+from jaxloss._core.mapped import mapped_alike
 
 
 def perturbed(arguments: Any) -> Any:
@@ -19,6 +22,29 @@ def only(wanted: Any, tree: Any) -> Any:
 def filled(wanted: Any, tree: Any) -> Any:
     """`wanted`, with the leaves of `tree` wherever it has None."""
     return _by_leaf(lambda new, old: old if new is None else new, wanted, tree)
+
+
+def save_wanted(wanted: Any, inputs: Any, result: Any) -> Any:
+    """`wanted` as residuals of a `custom_vjp`, whose layout is the same whatever is wanted.
+
+    A cached `jit` shares one `custom_vjp` between all its callers. JAX traces the forward rule
+    once for each set of perturbed inputs, but remembers the residuals' tree, and their axes under
+    `vmap`, from the latest trace only. A backward pass would read its residuals by the layout of
+    another call. So each leaf of `inputs` gets an array, which is empty and boolean if it is not
+    wanted, and all are mapped whenever the rule's `result` is.
+    """
+    absent = jax.tree.map(lambda _: jnp.zeros(0, bool), inputs)
+    return mapped_alike((filled(wanted, absent), result))[0]
+
+
+def save_flags(wanted: Any, inputs: Any) -> Any:
+    """As `save_wanted`, if only the places of the wanted leaves matter."""
+    return save_wanted(jax.tree.map(lambda _: jnp.zeros(0), wanted), inputs, None)
+
+
+def load_wanted(saved: Any) -> Any:
+    """The inverse of `save_wanted`."""
+    return jax.tree.map(lambda x: None if x.dtype == bool else x, saved)
 
 
 def _by_leaf(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:

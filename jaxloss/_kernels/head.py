@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxloss._core import block as blocks
 from jaxloss._core import factored
@@ -104,7 +104,11 @@ class Kernel:
 
         first, top = attempt(self._guess(block, factors))
         # Far from 0, the guess may be rounded unlike the kernel's logits.
-        lead = blocks.exponent(blocks.shift_for(top, block.form) - first.frame.shift, block.scale)
+        form, scale = block.form, block.scale
+        lead = blocks.distance_from(
+            first.frame.shift, blocks.shift_for(top, form), scale, form.steep
+        )
+        lead = blocks.exponent(lead, scale)
         astray = keep(block.live, (lead < -_MOST_LAG) | (lead > _MOST_LEAD), False)
         return factored.settle(first, lambda: attempt(top)[0], astray.any())
 
@@ -138,7 +142,9 @@ class Kernel:
         if axis or self.sharded:
             spare = jnp.minimum(blocks.columns(label, 0), weight.shape[axis] - 1)
             few = jnp.where(held, label, spare)[: factored.SAMPLE].T
-            sample = jnp.dot(hidden, vectors(few[0]).T, preferred_element_type=block.dtype)
+            sample = lax.dot(
+                hidden, vectors(few[0]).T, precision="default", preferred_element_type=block.dtype
+            )
             real = None if block.real is None else blocks.look_up(block.real[0], few)
             guesses.append(keep(real, biased(sample, few), -jnp.inf).max(1, keepdims=True))
         return functools.reduce(jnp.maximum, guesses)
@@ -165,7 +171,7 @@ class Kernel:
 
 
 def _conclude(block: Block, rows: Partial) -> tuple[Frame, Sums]:
-    return complete(block, conclude(block.form, rows))
+    return complete(block, conclude(block.form, rows, block.scale))
 
 
 def _kernel(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Results:

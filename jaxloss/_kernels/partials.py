@@ -123,7 +123,7 @@ def _absorb(
     largest = top.astype(jnp.float32)
     if partial.top is None:
         shift = jnp.maximum(partial.shift, blocks.shift_for(largest, form))
-        earlier = blocks.rebase(partial.sums, partial.shift, shift, rows.scale)
+        earlier = blocks.rebase(partial.sums, partial.shift, shift, rows.scale, form.steep)
     else:
         shift, earlier = partial.shift, partial.sums
         partial = partial._replace(top=jnp.maximum(partial.top, largest))
@@ -144,9 +144,9 @@ def _absorb(
     return Partial(shift, sums, pivot_logit, peak, partial.top), terms
 
 
-def merge_threads(threads: Threads, partial: Partial, scale: Array | None) -> Partial:
+def merge_threads(form: Form, threads: Threads, partial: Partial, scale: Array | None) -> Partial:
     shift = threads.across(jnp.max, partial.shift)
-    sums = blocks.rebase(partial.sums, partial.shift, threads.spread(shift), scale)
+    sums = blocks.rebase(partial.sums, partial.shift, threads.spread(shift), scale, form.steep)
     sums, pivot_logit = jax.tree.map(
         lambda x: threads.across(jnp.sum, x), (sums, partial.pivot_logit)
     )
@@ -159,16 +159,16 @@ def merge_threads(threads: Threads, partial: Partial, scale: Array | None) -> Pa
     return Partial(shift, sums, pivot_logit, peak, largest)
 
 
-def merge_blocks(partials: list[Partial], scale: Array | None) -> Partial:
+def merge_blocks(form: Form, partials: list[Partial], scale: Array | None) -> Partial:
     """Blocks that share a row look its pivot up."""
-    sums, shift = blocks.add_rebased([(x.sums, x.shift) for x in partials], scale)
+    sums, shift = blocks.add_rebased([(x.sums, x.shift) for x in partials], scale, form.steep)
     peaks = [x.peak for x in partials if x.peak is not None]
     peak = functools.reduce(blocks.higher_peak, peaks) if peaks else None
     return Partial(shift, sums, None, peak)
 
 
-def conclude(form: Form, row: Partial) -> Found:
-    gap = blocks.score(row.pivot_logit, form) - row.shift
+def conclude(form: Form, row: Partial, scale: Array | None) -> Found:
+    gap = blocks.distance_from(row.shift, blocks.score(row.pivot_logit, form), scale, form.steep)
     return Found(row.shift, row.sums._replace(gap=gap), row.peak, None)
 
 

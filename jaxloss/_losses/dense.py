@@ -10,7 +10,6 @@ from jax import Array
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Frame, Sums, keep
 from jaxloss._core.layout import AnyMesh, mesh_of, on_mesh, place, shown_layout
-from jaxloss._core.merge import merge
 from jaxloss._core.mesh import shard_start
 from jaxloss._core.metrics import Metrics
 from jaxloss._core.numerics import compute_type, nan_or_one
@@ -26,6 +25,7 @@ from jaxloss._losses.stages import (
     describe_columns,
     finish,
     make_block,
+    merge_rows,
     public,
     weigh,
 )
@@ -47,7 +47,7 @@ def dense_loss(inputs: Inputs, plan: Plan) -> Any:
             block, frame, sums = summarise(given, preferred, plan.shards)
         if plan.vocab_axes:
             first = shard_start(given.values.shape[plan.axis], plan.vocab_axes)
-            frame, sums = merge(frame, sums, given.scale, first, plan.vocab_axes)
+            frame, sums = merge_rows(frame, sums, first, canonical.scalars, plan)
         return public(*conclude(canonical, block, frame, sums, plan))
 
 
@@ -90,7 +90,8 @@ def _reduce(
 
 def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Array:
     scores = blocks.score(keep(defined, keep(block.real, block.values)), block.form)
-    power = blocks.exponent(keep(defined, scores - shift), block.scale)
+    distance = blocks.distance_from(shift, scores, block.scale, block.form.steep)
+    power = blocks.exponent(keep(defined, distance), block.scale)
     relative = jnp.exp(keep(block.real, power, -jnp.inf))
     undefined = nan_or_one(~defined).astype(relative.dtype)
     return keep(block.real, jnp.where(defined, relative * jnp.exp(-log_total), undefined))

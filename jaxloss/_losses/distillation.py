@@ -13,14 +13,14 @@ from jaxloss._core.block import exponent, keep
 from jaxloss._core.checks import ArrayInput, Scalar, errors_of
 from jaxloss._core.divergences import DIVERGENCES
 from jaxloss._core.layout import AnyMesh
-from jaxloss._core.merge import merge
 from jaxloss._core.mesh import Axes, AxisName, bound_size
-from jaxloss._core.reduction import Rows, reduce_rows
+from jaxloss._core.numerics import poison
+from jaxloss._core.reduction import reduce_rows
 from jaxloss._core.statistics import by_autodiff
 from jaxloss._losses.head import Shard, open_tile, run_head
 from jaxloss._losses.head_request import Arrays, HeadPlan, prepare_head
 from jaxloss._losses.request import Plan
-from jaxloss._losses.stages import make_block, public, shares, weighted
+from jaxloss._losses.stages import make_block, merge_rows, public, to_rows, weighted
 from jaxloss._schedules.tile import Tile, Work
 
 
@@ -117,7 +117,7 @@ class _Divergence(Work):
             block = make_block(logits, targets._replace(label=None), columns, scalars, self.plan)
             _, frame, sums = by_autodiff(block)
             if axes:
-                frame, sums = merge(frame, sums, block.scale, columns.first, axes)
+                frame, sums = merge_rows(frame, sums, columns.first, scalars, self.plan)
             assert sums.rest is not None
             power = exponent(keep(tile.real, logits - frame.shift), block.scale)
             return power - jnp.log(keep(targets.kept, sums.rest, 1))
@@ -127,7 +127,8 @@ class _Divergence(Work):
             log_softmax(teacher.astype(student.dtype)), log_softmax(student)
         )
         total = keep(tile.real, terms).sum(1, keepdims=True)
-        return weighted(lax.psum(total, axes) if axes else total, targets), None
+        total = lax.psum(total, axes) if axes else total
+        return weighted(poison(total, targets.invalid), targets), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +138,6 @@ class _OnShard:
     def __call__(self, shard: Shard) -> tuple[Any, Any]:
         plan, targets = shard.plan, shard.targets
         loss, _ = shard.run(_Divergence(self.divergence, plan), whole_rows=True)
-        rows = Rows(loss, shares(None, targets, loss.dtype))
+        rows = to_rows(loss, None, targets)
         loss, _ = reduce_rows(rows, plan.reduction, shard.scalars.normalizer, plan.batch_axes)
         return (loss, None) if plan.reduction == "none" else (None, loss)

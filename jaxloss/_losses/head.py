@@ -16,7 +16,6 @@ from jaxloss._core.layout import (
     place,
     shown_layout,
 )
-from jaxloss._core.numerics import compute_type
 from jaxloss._core.targets import Targets
 from jaxloss._kernels.choice import MOSAIC_GPU, on_cuda
 from jaxloss._kernels.head import Kernel, takes
@@ -110,7 +109,7 @@ def run_head(
     """What `on_shard` returns: results for each token, which get the batch shape, and totals."""
     placement, axes = head.placement, tuple(how.class_axis for how in head.products)
     mesh = mesh_of((arrays, inputs)) if placement is None else placement.mesh
-    width, dtype = arrays.weight[0].shape[axes[0]], compute_type(head.products[0].dtype)
+    width, dtype = arrays.weight[0].shape[axes[0]], head.products[0].compute_dtype
 
     def local(operands: Operands, vocab_axes: tuple[str, ...], batch_axes: tuple[str, ...]) -> Any:
         by_class, real = operands.extras.by_class

@@ -16,7 +16,7 @@ from jaxloss._core.layout import (
     mesh_of,
     shown_layout,
 )
-from jaxloss._core.mesh import AxisName, check_disjoint
+from jaxloss._core.mesh import AxisName, check_disjoint, without_reductions
 from jaxloss._core.numerics import compute_type
 from jaxloss._kernels.choice import MOSAIC_GPU, SMOOTHS_BY_CLASS, cannot_run
 from jaxloss._losses.request import Inputs, Plan, prepare
@@ -90,11 +90,11 @@ def prepare_head(
         "logits", hidden, labels, axis=-1, head=(weight, width), **names, **options
     )
 
-    lack = _kernel_lacks(products, inputs)
+    lack = _kernel_lacks(products, precision, inputs)
     if lack and plan.implementation == MOSAIC_GPU:
         raise cannot_run(lack)
 
-    arrays = Arrays(hiddens, weights, bias)
+    arrays = jax.tree.map(without_reductions, Arrays(hiddens, weights, bias))
     placement = choose_placement(
         mesh_of((arrays, inputs)) if mesh is None else mesh,
         hidden,
@@ -105,19 +105,19 @@ def prepare_head(
     return arrays, inputs, plan, HeadPlan(products, chunk_size, schedule == "lean", placement, lack)
 
 
-def _kernel_lacks(products: tuple[Products, ...], inputs: Inputs) -> str | None:
+def _kernel_lacks(products: tuple[Products, ...], precision: Any, inputs: Inputs) -> str | None:
     how = products[0]
     if len(products) > 1:
         return "has no kernel for distillation"
     if how.dtype.name != "bfloat16":
         return f"takes bfloat16 hidden states, got {how.dtype}"
-    if how.logits_dtype.itemsize < 4:
+    if how.logits_dtype.itemsize != 4:
         return f"keeps the logits in float32, but preferred_element_type is {how.logits_dtype}"
     try:
-        for precision in how.precision if isinstance(how.precision, tuple) else [how.precision]:
-            jax.lax.Precision(precision)  # All of these are alike in bfloat16.
+        for each in precision if isinstance(precision, tuple | list) else [precision]:
+            jax.lax.Precision(each)  # All of these are alike in bfloat16.
     except ValueError:
-        return f"has one algorithm for its products, got precision={how.precision!r}"
+        return f"has one algorithm for its products, got precision={precision!r}"
     return SMOOTHS_BY_CLASS if inputs.smooths_by_class else None
 
 
@@ -170,5 +170,7 @@ def _check_pair(
         result = jax.dtypes.canonicalize_dtype(logits_type)
         if not checks.is_float(np.zeros(0, result)):
             raise TypeError(f"preferred_element_type must be a floating type, got {result}")
+    if precision is None:
+        precision = jax.default_matmul_precision.value or "default"
     precision = tuple(precision) if isinstance(precision, list) else precision
     return hidden, weight, Products(_LAYOUTS[layout or fits[0]], dtype, result, precision)

@@ -4,14 +4,13 @@ from jax import Array, lax
 
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Frame, Sums, keep
-from jaxloss._core.merge import merge
 from jaxloss._core.metrics import Metrics
 from jaxloss._core.numerics import poison
 from jaxloss._core.objective import Objective, entropy
-from jaxloss._core.reduction import Rows, reduce_rows
+from jaxloss._core.reduction import reduce_rows
 from jaxloss._losses.head import Shard
 from jaxloss._losses.linear_work import Loss, Statistics, with_kernel
-from jaxloss._losses.stages import finish, scale_of, shares, weigh
+from jaxloss._losses.stages import finish, merge_rows, scale_of, to_rows, weigh
 
 
 def cross_entropy(shard: Shard) -> tuple[Array | None, tuple[Array | None, Metrics | None]]:
@@ -20,11 +19,10 @@ def cross_entropy(shard: Shard) -> tuple[Array | None, tuple[Array | None, Metri
     if shard.sums_as_it_goes:
         work = with_kernel(Loss(plan, shard.factored), shard.kernel)
         total, (nll, correct) = shard.run(work, whole_rows=True)
-        share = shares(
-            None if class_weights is None else _label_weight(shard), targets, total.dtype
-        )
-        invalid = targets.invalid if plan.return_metrics else None
-        rows = Rows(total, share, *lax.stop_gradient((nll, correct)), invalid)
+        rows = to_rows(total, None if class_weights is None else _label_weight(shard), targets)
+        if plan.return_metrics:
+            nll, correct = lax.stop_gradient((nll, correct))
+            rows = rows._replace(nll=nll, correct=correct, invalid=targets.invalid)
     else:
         frame, _, row = _recomputed(shard)
         rows = weigh(row, frame, targets, class_weights is not None)
@@ -45,8 +43,7 @@ def _recomputed(shard: Shard) -> tuple[Frame, Sums, Objective]:
     """The statistics and the objective of whole rows, from those of strips and shards."""
     plan, scalars = shard.plan, shard.scalars
     sums, frame = shard.run(with_kernel(Statistics(plan), shard.kernel), whole_rows=False)
-    scale = scale_of(scalars, plan, frame.shift.dtype)
-    frame, sums = merge(lax.stop_gradient(frame), sums, scale, 0, plan.vocab_axes, stacked=True)
+    frame, sums = merge_rows(lax.stop_gradient(frame), sums, 0, scalars, plan, stacked=True)
     return frame, sums, finish(frame, sums, shard.targets, scalars, plan)
 
 

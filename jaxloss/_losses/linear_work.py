@@ -10,14 +10,13 @@ from jax import Array, lax
 
 from jaxloss._core.block import Block, Frame, Peak, Sums
 from jaxloss._core.factored import Exponentials, exponentials, factor_gradient
-from jaxloss._core.merge import merge
 from jaxloss._core.mesh import Axes, vary_alike
 from jaxloss._core.numerics import differentiated_as
 from jaxloss._core.statistics import attach, by_autodiff, summarise_tile
 from jaxloss._kernels.head import Factors, Kernel
 from jaxloss._losses.head import open_tile
 from jaxloss._losses.request import Plan
-from jaxloss._losses.stages import finish, make_block, scale_of, weigh
+from jaxloss._losses.stages import finish, make_block, merge_rows, weigh
 from jaxloss._schedules.tile import Extras, Pulled, Tile, Work, differentiate
 
 
@@ -59,10 +58,9 @@ class Loss(Work):
         return self.from_sums(tile, *summarise_tile(_block(tile, self.plan)))
 
     def from_sums(self, tile: Tile, frame: Frame, sums: Sums) -> tuple[Array, Any]:
-        logits, targets, columns, scalars = open_tile(tile)
+        _, targets, columns, scalars = open_tile(tile)
         if self.axes:
-            scale = scale_of(scalars, self.plan, logits.dtype)
-            frame, sums = merge(frame, sums, scale, columns.first, self.axes)
+            frame, sums = merge_rows(frame, sums, columns.first, scalars, self.plan)
         row = finish(frame, sums, targets, scalars, self.plan)
         rows = weigh(row, frame, targets, columns.class_weights is not None)
         return rows.loss, (rows.nll, rows.correct)

@@ -6,6 +6,7 @@ as under `jax.grad`. Otherwise nothing reads it, and a `jit` around `grad` build
 without it.
 """
 
+import contextlib
 import functools
 from typing import Any, NamedTuple
 
@@ -19,15 +20,16 @@ from jaxloss._core.block import Block, Frame, Sums, keep, widened, with_pivot
 from jaxloss._core.borrow import borrow_derivative
 from jaxloss._core.layout import mesh_of, on_mesh, shown_layout
 from jaxloss._core.mesh import sum_as, vary_alike
-from jaxloss._core.reduction import Rows, reduce_rows
+from jaxloss._core.reduction import reduce_rows
+from jaxloss._core.refusals import refusing_forward_mode
 from jaxloss._core.targets import Targets
-from jaxloss._core.wanted import filled, perturbed
+from jaxloss._core.wanted import filled, load_wanted, only, perturbed, save_flags, save_wanted
 from jaxloss._kernels import rows as kernel
 from jaxloss._kernels.choice import on_cuda
 from jaxloss._kernels.partials import RowInputs
 from jaxloss._losses.dense import begin, conclude, dense_loss
 from jaxloss._losses.request import Inputs, Plan, Scalars
-from jaxloss._losses.stages import Canonical, finish, public, shares, weigh
+from jaxloss._losses.stages import Canonical, finish, public, to_rows, weigh
 
 
 class _Others(NamedTuple):
@@ -51,7 +53,7 @@ def loss_on_logits(inputs: Inputs, plan: Plan) -> Any:
         and set(plan.batch_axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
         and kernel.takes(plan.implementation, logits, plan.axis, soft, inputs.smooths_by_class)
     ):
-        return _loss(plan, inputs)
+        return _loss(plan, refusing_forward_mode(inputs))
     return dense_loss(inputs, plan)
 
 
@@ -63,23 +65,31 @@ def _loss(plan: Plan, inputs: Inputs) -> Any:
 def _forward(plan: Plan, given: Any) -> tuple[Any, Any]:
     inputs, wanted = custom_vjp_primal_tree_values(given), perturbed(given)
     result, (frame, sums, early) = _measure(plan, inputs, wanted.values is not None)
-    return result, (inputs, wanted, frame, sums, early)
+    early = save_wanted(early, inputs.values, result)
+    return result, (inputs, save_flags(wanted, inputs), frame, sums, early)
 
 
 def _backward(plan: Plan, saved: Any, cotangents: Any) -> tuple[Inputs | None]:
-    *others, early = saved
+    inputs, flags, frame, sums, early = saved
     cotangent = cotangents[0] if plan.return_metrics else cotangents
     if isinstance(cotangent, SymbolicZero):
         return (None,)
-    return (_pull_back(plan, *others, early if _is_one(cotangent) else None, cotangent),)
+    wanted, early = only(load_wanted(flags), inputs), load_wanted(early)
+    early = early if _is_one(cotangent) else None
+    return (_pull_back(plan, inputs, wanted, frame, sums, early, cotangent),)
 
 
 _loss.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _is_one(x: Any) -> bool:
-    """Under `jit` even a constant is a tracer, which `full_lower` unwraps."""
-    value = checks.concrete(x.full_lower() if isinstance(x, jax.core.Tracer) else x)
+    """Under `jit` even a constant is a tracer, which `full_lower` unwraps.
+
+    JAX plans to delete that method. No cotangent under `jit` is then known to be 1.
+    """
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        x = x.full_lower()
+    value = checks.concrete(x)
     return value is not None and bool(value == 1)
 
 
@@ -106,7 +116,7 @@ def _others(inputs: Canonical, block: Block, plan: Plan) -> _Others:
         mass = with_pivot(Sums(), widened(block), frame, masked=False).pivot_mass
 
     def result(total: Array) -> Array:
-        rows = Rows(total, shares(mass, targets, block.dtype))
+        rows = to_rows(total, mass, targets)
         return reduce_rows(rows, plan.reduction, inputs.scalars.normalizer, plan.batch_axes)[0]
 
     total, _ = vary_alike((jnp.zeros((), block.dtype), block))

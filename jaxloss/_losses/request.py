@@ -3,12 +3,22 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxloss._core import checks, targets
 from jaxloss._core.block import Kind
 from jaxloss._core.checks import ArrayInput, Scalar
-from jaxloss._core.mesh import Axes, AxisName, bound_axes, bound_size, check_disjoint, check_split
+from jaxloss._core.mesh import (
+    Axes,
+    AxisName,
+    bound_axes,
+    bound_size,
+    check_disjoint,
+    check_split,
+    without_reductions,
+)
+from jaxloss._core.numerics import compute_type
 from jaxloss._core.reduction import REDUCTIONS
 from jaxloss._core.shards import Shards
 from jaxloss._kernels.choice import MOSAIC_GPU
@@ -88,7 +98,7 @@ def prepare(
     checks.one_of("implementation", implementation, _IMPLEMENTATIONS)
     if normalizer is not None and reduction != "mean":
         raise ValueError(f'normalizer needs reduction="mean", got reduction={reduction!r}')
-    softcap = checks.scalar("softcap", softcap)
+    softcap = checks.scalar("softcap", softcap, off=0)
     if not isinstance(softcap, float | None):
         raise TypeError("softcap cannot be traced; under jit, make it a static argument")
     scalars = Scalars(
@@ -125,7 +135,13 @@ def prepare(
     if ignore_index is not None:
         ignore_index = checks.static_int("ignore_index", ignore_index)
     if head is None or labels is not None:
+        labels = _as_labels(labels, shape, axis, values.dtype)
         labels, ignore_index = _check_labels(labels, kind, shape, axis, classes, mask, ignore_index)
+    if reduction == "mean" and normalizer is None and weights is not None:
+        by_class = None if vocab_axes else class_weights
+        targets.check_denominator(
+            labels, mask, weights, by_class, batch, axis, classes, ignore_index
+        )
     check_split("vocab_axis_name", vocab_axes, "classes", holder)
     check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
 
@@ -143,11 +159,24 @@ def prepare(
         batch_axes,
         implementation,
     )
-    return Inputs(values, labels, mask, weights, class_weights, scalars), plan
+    inputs = Inputs(values, labels, mask, weights, class_weights, scalars)
+    return jax.tree.map(without_reductions, inputs), plan
+
+
+def _as_labels(labels: ArrayInput, shape: tuple[int, ...], axis: int, input_type: Any) -> Any:
+    """Class indices as integers, and one-hot or soft labels as floats."""
+    if isinstance(labels, list | tuple) and not labels and shape[:axis] + shape[axis + 1 :] == (0,):
+        return np.zeros(0, np.int32)
+    labels = checks.as_array("labels", labels)
+    # With a single column, integers of the input's shape are class indices.
+    whole_rows = labels.shape == shape and shape[axis] > 1
+    if whole_rows and (checks.is_integer(labels) or labels.dtype == bool):
+        return labels.astype(compute_type(input_type))
+    return labels
 
 
 def _check_labels(
-    labels: ArrayInput,
+    labels: Any,
     kind: Kind,
     shape: tuple[int, ...],
     axis: int,
@@ -156,8 +185,6 @@ def _check_labels(
     ignore_index: int | None,
 ) -> tuple[Any, int | None]:
     batch = shape[:axis] + shape[axis + 1 :]
-    empty_list = isinstance(labels, list | tuple) and not labels and batch == (0,)
-    labels = np.zeros(0, np.int32) if empty_list else checks.as_array("labels", labels)
     targets.check_label_shape(labels, kind, shape, axis)
     if checks.is_integer(labels):
         if classes == 0:
@@ -168,6 +195,16 @@ def _check_labels(
         raise ValueError(
             f"ignore_index={ignore_index} cannot apply to soft labels; "
             "pass the rows to keep as mask="
+        )
+    if ignore_index not in (None, -100):
+        checks.warn(
+            f"ignore_index={ignore_index} has no effect on one-hot or soft labels; "
+            "pass the rows to keep as mask="
+        )
+    if kind == "logits" and classes == 1:
+        checks.warn(
+            f"the softmax of {kind} {shape} over a single class is always 1, so nothing is learnt; "
+            "for one logit in each row, use the sigmoid loss, optax.sigmoid_binary_cross_entropy"
         )
     return labels, ignore_index
 

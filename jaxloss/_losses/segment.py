@@ -11,13 +11,22 @@ from jax import Array
 from jaxloss._core import checks, segments
 from jaxloss._core import segment_softmax as core
 from jaxloss._core.checks import ArrayInput, errors_of
-from jaxloss._core.faults import report
+from jaxloss._core.faults import reported
 from jaxloss._core.layout import mesh_of, on_mesh, whole
-from jaxloss._core.mesh import Axes, AxisName, bound_axes, bound_size, check_split, vary_alike
+from jaxloss._core.mesh import (
+    Axes,
+    AxisName,
+    bound_axes,
+    bound_size,
+    check_split,
+    vary_alike,
+    without_reductions,
+)
 from jaxloss._core.numerics import compute_type, poison, times
 from jaxloss._core.parts import Part, over_parts
 from jaxloss._core.reduction import REDUCTIONS, Rows, reduce_rows
 from jaxloss._core.segments import Segments, leading
+from jaxloss._core.targets import read_mask
 from jaxloss._kernels import stretches
 from jaxloss._kernels.choice import MOSAIC_GPU, on_cuda
 
@@ -75,7 +84,7 @@ def sequence_softmax(
 def segment_softmax(
     x: ArrayInput,
     segment_ids: ArrayInput,
-    num_segments: int,
+    num_segments: int | None = None,
     *,
     mask: ArrayInput | None = None,
     indices_are_sorted: bool = False,
@@ -88,8 +97,9 @@ def segment_softmax(
     Args:
         x: `[T]`, `[T, 1]` or `[T, heads, ...]`. Trailing positions are normalised separately.
         segment_ids: `[T]` integers in any order. Ids outside `[0, num_segments)` are padding.
-        num_segments: A static count. Segments may be empty.
-        mask: False for entries to leave out: `[T]`, or more leading dimensions of `x`.
+        num_segments: A static count. Segments may be empty. None takes the largest id plus 1,
+            which needs concrete ids.
+        mask: False or 0 for entries to leave out: `[T]`, or more leading dimensions of `x`.
         indices_are_sorted: Promises ascending ids, which saves some work. A broken promise
             costs speed and rounding accuracy on long segments, and nothing else.
         batch_axis_name: Inside a `shard_map`, the mesh axes that split axis 0, so that a
@@ -113,7 +123,7 @@ def segment_softmax(
 def segment_log_softmax(
     x: ArrayInput,
     segment_ids: ArrayInput,
-    num_segments: int,
+    num_segments: int | None = None,
     *,
     mask: ArrayInput | None = None,
     indices_are_sorted: bool = False,
@@ -144,7 +154,7 @@ def segment_cross_entropy(
     logits: ArrayInput,
     labels: ArrayInput,
     segment_ids: ArrayInput,
-    num_segments: int,
+    num_segments: int | None = None,
     *,
     mask: ArrayInput | None = None,
     reduction: str = "mean",
@@ -179,7 +189,7 @@ def segment_cross_entropy(
         checks.one_of("reduction", reduction, REDUCTIONS)
         logits, axes = _entries("logits", logits, batch_axis_name)
         ids, count, mask = _prepare("logits", logits, segment_ids, num_segments, mask)
-        labels = checks.real_array("labels", labels)
+        labels = without_reductions(checks.real_array("labels", labels))
         if labels.shape != logits.shape:
             raise ValueError(
                 f"labels {labels.shape} must have the shape of logits {logits.shape}: "
@@ -193,19 +203,19 @@ def _entries(name: str, value: ArrayInput, batch_axis_name: AxisName) -> tuple[A
     x, axes = checks.float_array(name, value), bound_axes("batch_axis_name", batch_axis_name)
     check_split("batch_axis_name", axes, "entries", x)
     checks.check_size(f"entries along axis 0 of {name}", x.shape[0] * bound_size(axes))
-    return x, axes
+    return without_reductions(x), axes
 
 
 def _prepare(
-    name: str, x: Any, segment_ids: ArrayInput, num_segments: int, mask: ArrayInput | None
+    name: str, x: Any, segment_ids: ArrayInput, num_segments: int | None, mask: ArrayInput | None
 ) -> tuple[Any, int, Any]:
-    count: Any = num_segments
+    ids = checks.index_array("segment_ids", segment_ids)
+    count: Any = _count_segments(ids) if num_segments is None else num_segments
     if not jax.export.is_symbolic_dim(count):
         count = checks.static_int("num_segments", count)
     if count < 0:
         raise ValueError(f"num_segments must not be negative, got {count}")
     checks.check_size("segments", count)
-    ids = checks.index_array("segment_ids", segment_ids)
     if ids.shape != x.shape[:1]:
         raise ValueError(
             f"segment_ids {ids.shape} must have shape {x.shape[:1]}, "
@@ -220,6 +230,15 @@ def _prepare(
                 f"mask {mask.shape} must match the leading dimensions of {name} {x.shape}"
             )
     return ids, count, mask
+
+
+def _count_segments(ids: Any) -> int:
+    if (known := checks.concrete(ids)) is None:
+        raise ValueError(
+            "num_segments is needed when segment_ids are traced or lie on several hosts; "
+            "pass the number of segments as a static integer"
+        )
+    return max(int(known.max()) + 1, 0) if known.size else 0
 
 
 def _offsets(table: Any, size: int, are_lengths: bool) -> tuple[Any, Any]:
@@ -264,22 +283,21 @@ def _check_label_signs(labels: Any, ids: Any, mask: Any, count: int) -> None:
 def _for_each_entry(mask: Array | None, x: Array) -> Array | None:
     if mask is None:
         return None
-    mask = leading(mask.astype(bool), x.ndim)
+    mask = leading(mask, x.ndim)
     return jnp.broadcast_to(mask, x.shape[:1] + mask.shape[1:])
 
 
-def _present(x: Array, groups: Segments, mask: Array | None) -> Array:
-    present = leading(groups.inside(), x.ndim)
-    return present if mask is None else present & mask
-
-
-def _apply(x: Array, groups: Segments, present: Array, log: bool) -> Array:
-    x = jnp.where(present, x.astype(compute_type(x.dtype)), -jnp.inf)
-    x, groups = vary_alike((x, groups))
+def _apply(x: Array, groups: Segments, mask: Array | None, log: bool) -> tuple[Array, Array]:
+    """The softmax or its logarithm, and which entries take part in it."""
+    x, present = x.astype(compute_type(x.dtype)), leading(groups.inside(), x.ndim)
+    if mask is not None:
+        kept, bad = read_mask(mask)
+        x, present = x if bad is None else poison(x, bad), present & kept
+    x, groups = vary_alike((jnp.where(present, x, -jnp.inf), groups))
     if log:
         # The select keeps the cotangents of absent entries out of their segment's sum.
-        return jnp.where(present, core.log_softmax(x, groups), -jnp.inf)
-    return core.softmax(x, groups)
+        return jnp.where(present, core.log_softmax(x, groups), -jnp.inf), present
+    return core.softmax(x, groups), present
 
 
 @functools.partial(jax.jit, static_argnames=("axes", "are_lengths", "implementation"))
@@ -290,12 +308,11 @@ def _sequence_softmax(
 
     def on_part(part: Part, x: Array, offsets: Array) -> Array:
         groups = segments.from_offsets(offsets, x.shape[0], part)
-        return _apply(x, groups, _present(x, groups, None), log=False).astype(x.dtype)
+        return _apply(x, groups, None, log=False)[0].astype(x.dtype)
 
     with on_mesh(mesh):
         offsets, bad = _offsets(whole(jnp.asarray(table), mesh), size, are_lengths)
-        bad = bad.any()
-        report(bad, f"offsets must ascend within [0, {size}]")
+        bad = reported(bad.any(), f"offsets must ascend within [0, {size}]")
         # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.
         everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * size
         offsets = jnp.where(bad, everything, jnp.append(offsets, offsets[-1]))
@@ -316,7 +333,7 @@ def _normalise(
 ) -> Array:
     def on_part(part: Part, x: Array, ids: Array, mask: Array | None) -> Array:
         groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=are_sorted)
-        return _apply(x, groups, _present(x, groups, mask), log).astype(x.dtype)
+        return _apply(x, groups, mask, log)[0].astype(x.dtype)
 
     return over_parts(on_part, axes, (x, ids, _for_each_entry(mask, x)))
 
@@ -333,11 +350,10 @@ def _cross_entropy(
 ) -> Array:
     def on_part(part: Part, x: Array, labels: Array, ids: Array, mask: Array | None) -> Any:
         groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=False)
-        present = _present(x, groups, mask)
-        log_p = _apply(x, groups, present, log=True)
+        log_p, present = _apply(x, groups, mask, log=True)
         labels = jnp.where(present, labels.astype(log_p.dtype), 0)
-        report(labels < 0, "segment labels must not be negative")
-        loss = groups.sum(poison(times(labels, -log_p), labels < 0))
+        negative = reported(labels < 0, "segment labels must not be negative")
+        loss = groups.sum(poison(times(labels, -log_p), negative))
         counted = groups.sum((labels > 0).astype(loss.dtype)) > 0
         return Rows(loss, counted.astype(loss.dtype))
 

@@ -9,8 +9,9 @@ from jax import Array
 from jaxloss._core import block as blocks
 from jaxloss._core.block import Block, Form, Frame, Sums, keep
 from jaxloss._core.checks import SCALAR_RANGES
-from jaxloss._core.faults import report
-from jaxloss._core.layout import follow, mesh_of, whole
+from jaxloss._core.faults import reported
+from jaxloss._core.layout import follow, mesh_of, place, whole
+from jaxloss._core.merge import merge
 from jaxloss._core.mesh import bound_size, shard_start
 from jaxloss._core.numerics import compute_type, poison
 from jaxloss._core.objective import Objective, objective
@@ -52,8 +53,8 @@ def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
     for name, value in scalars._asdict().items():
         if value is not None:
             wanted, allowed = SCALAR_RANGES[name]
-            report(~allowed(value), f"{name} must be {wanted}")
-            checked[name] = poison(value, ~allowed(value))
+            value = place(value, (), mesh_of(value))  # Drops any `reduced` Explicit axes.
+            checked[name] = poison(value, reported(~allowed(value), f"{name} must be {wanted}"))
     return Canonical(values, targets, class_weights, scalars._replace(**checked))
 
 
@@ -81,6 +82,26 @@ def scale_of(scalars: Scalars, plan: Plan, dtype: Any) -> Array | None:
     return scale if scalars.temperature is None else scale / scalars.temperature
 
 
+def _is_steep(scalars: Scalars, plan: Plan) -> bool:
+    """Whether the scale can exceed the inverse of a soft-capped score's rounding error."""
+    if plan.softcap is None:
+        return False
+    return scalars.temperature is not None or plan.softcap * blocks.SCORE_ERROR > 1
+
+
+def merge_rows(
+    frame: Frame,
+    sums: Sums,
+    first: Array | int,
+    scalars: Scalars,
+    plan: Plan,
+    stacked: bool = False,
+) -> tuple[Frame, Sums]:
+    """`merge`, over the shards of the classes."""
+    scale, steep = scale_of(scalars, plan, frame.shift.dtype), _is_steep(scalars, plan)
+    return merge(frame, sums, scale, first, plan.vocab_axes, steep=steep, stacked=stacked)
+
+
 def make_block(
     values: Array, targets: Targets, columns: Columns, scalars: Scalars, plan: Plan
 ) -> Block:
@@ -93,6 +114,7 @@ def make_block(
         peaks=plan.return_metrics,
         softmax=plan.return_softmax,
         moment=plan.return_entropy,
+        steep=_is_steep(scalars, plan),
     )
     scale = scale_of(scalars, plan, values.dtype)
     return Block(
@@ -112,21 +134,28 @@ def weighted(x: Array, targets: Targets) -> Array:
     return x if targets.weights is None else x * targets.weights
 
 
-def shares(mass: Array | None, targets: Targets, dtype: Any) -> Array:
-    """What each row adds to the mean's denominator. Only with class weights is that its `mass`."""
-    return weighted(jnp.ones_like(targets.kept, dtype) if mass is None else mass, targets)
+def to_rows(loss: Array, mass: Array | None, targets: Targets) -> Rows:
+    """Adds each row's share of the mean's denominator, which with class weights has its `mass`."""
+    weight = weighted(jnp.ones_like(targets.kept, loss.dtype), targets)
+    share = weight if mass is None else weighted(mass, targets)
+    if targets.weights is None:
+        return Rows(loss, share)
+    # Class weights can make the shares cancel where the row weights alone do not.
+    shares = (weight,) if mass is None else (weight, share)
+    return Rows(loss, share, tuple((x, jnp.sign(weight) * x) for x in shares))
 
 
 def weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool) -> Rows:
     """The rows' results, with the class axis still at size 1."""
-    share = shares(row.mass if by_class else None, targets, row.loss.dtype)
     bad = targets.invalid | (targets.kept & row.void & row.has_terms)
-    rows = Rows(weighted(poison(row.loss, bad), targets), share)
+    rows = to_rows(
+        weighted(poison(row.loss, bad), targets), row.mass if by_class else None, targets
+    )
     if frame.peak is None:
         return rows
     nll = poison(row.nll, bad)
     wanted = targets.label if frame.soft_peak is None else frame.soft_peak.column
-    correct = keep((frame.peak.column == wanted) & ~jnp.isnan(nll), share)
+    correct = keep((frame.peak.column == wanted) & ~jnp.isnan(nll), rows.share)
     return rows._replace(nll=weighted(nll, targets), correct=correct, invalid=targets.invalid)
 
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from jaxloss._core.block import keep
+from jaxloss._core.mapped import largest_over_examples
 from jaxloss._core.mesh import Axes, vary_alike, zeros_as
-from jaxloss._core.numerics import compute_type
+from jaxloss._core.refusals import refusing_reverse_mode
 from jaxloss._core.wanted import only
 from jaxloss._schedules.tile import Extras, Operands, Tile, Work
 from jaxloss._schedules.tiling import Tiling
@@ -55,9 +55,7 @@ def run_pass(
     seeds = jax.tree.map(lambda x: jnp.broadcast_to(x, (strips, *x.shape[1:])), (cotangent, notes))
 
     def zeros(tree: Any) -> Any:
-        return jax.tree.map(
-            lambda x: jnp.zeros_like(x, compute_type(tiling.products[0].dtype)), tree
-        )
+        return jax.tree.map(lambda x: jnp.zeros_like(x, tiling.products[0].compute_dtype), tree)
 
     def strip(total: _Gradients, inputs: Any) -> tuple[_Gradients, Any]:
         fresh, seeds = inputs
@@ -195,9 +193,14 @@ def _over_tokens(
 
     found = jax.eval_shape(visit, all_rows[0])[0]
     found = jax.tree.map(lambda x: zeros_as(x, (tokens, 1), count), found)
-    if not tiling.runs_ahead:
-        return lax.fori_loop(jnp.zeros_like(count), count, step, (found, total))
-    found, total = _run_ahead(step, count, len(all_rows), (found, total))
+    # Under `vmap`, a loop of mapped length would copy all its state at each step, and a mapped
+    # `cond` the weight for each example. So all examples take as many chunks as the longest.
+    longest = largest_over_examples(count)
+    if tiling.runs_ahead:
+        state = _run_ahead(step, longest, len(all_rows), (found, total))
+    else:
+        state = lax.fori_loop(jnp.zeros_like(longest), longest, step, (found, total))
+    found, total = refusing_reverse_mode(state)
     # An empty chunk gives zeros only if the parameters are finite.
     return found, _Gradients(total.by_token, *jax.tree.map(lambda x: keep(count > 0, x), total[1:]))
 
@@ -209,22 +212,10 @@ def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state
     XLA can count these loops instead. It unrolls the first, and then neither writes nor reads the
     zeros that the sums start from. The bounds are traced, since a `scan` may lose derivative rules.
     """
-    longest = _longest(count)
-    zero = jnp.zeros_like(longest)
+    zero = jnp.zeros_like(count)
 
     def if_needed(index: Array, state: Any) -> Any:
-        return lax.cond(index < longest, step, lambda _, state: state, index, state)
+        return lax.cond(index < count, step, lambda _, state: state, index, state)
 
     state = lax.fori_loop(zero, zero + 1, step, state)
     return state if most == 1 else lax.fori_loop(zero + 1, zero + most, if_needed, state)
-
-
-@custom_vmap
-def _longest(count: Array) -> Array:
-    """Under `vmap` the maximum, since a mapped `cond` copies the weight for each example."""
-    return count
-
-
-@_longest.def_vmap
-def _longest_rule(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
-    return _longest(count.max(0, initial=0) if batched[0] else count), False

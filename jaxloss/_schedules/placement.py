@@ -4,7 +4,6 @@ Left to the compiler, its loops would gather the batch or sum the weight's gradi
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import jax
 from jax import Array
 from jax.sharding import AxisType, PartitionSpec
 
+from jaxloss._core.checks import warn
 from jaxloss._core.layout import (
     AnyMesh,
     Layout,
@@ -101,8 +101,7 @@ def choose_placement(
 
 
 def _warn(reason: str, advice: str) -> None:
-    message = f"jaxloss: the fused head cannot share out its work, since {reason}. If {advice}."
-    warnings.warn(message, stacklevel=5)
+    warn(f"the fused head cannot share out its work, since {reason}. If {advice}.")
 
 
 def on_shards(

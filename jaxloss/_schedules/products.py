@@ -20,10 +20,15 @@ class Products:
     class_axis: int
     dtype: np.dtype  # Of the operands.
     logits_dtype: np.dtype
-    precision: Any
+    precision: Any  # Never None, which would take the default of whoever traces a rule later.
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        """The type of the logits and of all arithmetic on them."""
+        return np.promote_types(compute_type(self.dtype), compute_type(self.logits_dtype))
 
     def logits(self, hidden: Array, weight: Array) -> Array:
-        wide = compute_type(self.dtype)
+        wide = self.compute_dtype
         stored = self.dtype if self.logits_dtype == self.dtype else wide
         logits = self._dot(hidden, 1, weight, 1 - self.class_axis, stored).astype(wide)
         if self.logits_dtype.itemsize >= wide.itemsize:
@@ -35,7 +40,7 @@ class Products:
     def blank(self, hidden: Array, weight: Array) -> Array:
         """Zeros of the logits' type. XLA drops an unused product too, but not under `checkify`."""
         shape = hidden.shape[0], weight.shape[self.class_axis]
-        return vary_alike(jnp.zeros(shape, compute_type(self.dtype)), (hidden, weight))
+        return vary_alike(jnp.zeros(shape, self.compute_dtype), (hidden, weight))
 
     def pull_back(
         self,
@@ -69,7 +74,7 @@ class Products:
         weight: Array,
         gradient: Array,
     ) -> tuple[Array | None, Array | None]:
-        wide, of_hidden, of_weight = compute_type(self.dtype), None, None
+        wide, of_hidden, of_weight = self.compute_dtype, None, None
         if wanted[0]:
             of_hidden = self._dot(gradient, 1, weight, self.class_axis, wide)
             of_hidden = of_hidden if by_row is None else of_hidden * by_row
@@ -80,6 +85,12 @@ class Products:
         return of_hidden, of_weight
 
     def _dot(self, a: Array, over_a: int, b: Array, over_b: int, result: np.dtype) -> Array:
-        dimensions = (((over_a,), (over_b,)), ((), ()))
-        a, b = a.astype(self.dtype), b.astype(self.dtype)
-        return lax.dot_general(a, b, dimensions, self.precision, result)
+        # Not `dot_general`, which quantisation libraries replace while a model runs. Their version
+        # would reach only the matmuls traced just then, and stay in the cache for later calls.
+        return lax.dot(
+            a.astype(self.dtype),
+            b.astype(self.dtype),
+            dimension_numbers=(((over_a,), (over_b,)), ((), ())),
+            precision=self.precision,
+            preferred_element_type=result,
+        )

@@ -5,17 +5,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._core.block import keep
 from jaxloss._core.borrow import borrow_derivative
 from jaxloss._core.layout import pad_to
-from jaxloss._core.mesh import sum_as, zeros_as
-from jaxloss._core.wanted import only, perturbed
+from jaxloss._core.mapped import AxisSizes, mapped_alike, vmap_axis_sizes, with_axes_bound
+from jaxloss._core.mesh import share_cotangent, sum_as, zeros_as
+from jaxloss._core.refusals import refusing_forward_mode
+from jaxloss._core.wanted import load_wanted, only, perturbed, save_flags, save_wanted
 from jaxloss._schedules.loops import Masks, run_pass, scrub
 from jaxloss._schedules.products import Products
-from jaxloss._schedules.tile import Operands, Tile, Work
+from jaxloss._schedules.tile import Extras, Operands, Tile, Work
 from jaxloss._schedules.tiling import Tiling
 
 _FEATURE_ALIGNMENT = 8
@@ -34,24 +36,40 @@ def at_once(work: Work, products: tuple[Products, ...], operands: Operands, mask
 
 def recomputing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
     """The outputs and notes, [strips, tokens, 1]. The backward pass forms the logits again."""
-    return _recomputing(
-        work, tiling, *_align(tiling, operands, masks), _given(tiling, operands, masks)
-    )
+    sizes = vmap_axis_sizes(work.axes)
+    return _recomputing(sizes, work, tiling, *_arguments(tiling, operands, masks))
 
 
 def summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
-    """The sum of the one output, and the notes. The forward pass forms the gradients too."""
-    return _summing(work, tiling, *_align(tiling, operands, masks), _given(tiling, operands, masks))
+    """The sum of the one output, and the notes. The forward pass forms the gradients too.
+
+    It forms them for a cotangent of 1 on every shard of the classes, and the collectives of `work`
+    mix those. So the backward pass can scale them only by a cotangent that all shards have.
+    """
+    total, notes = _summing(work, tiling, *_arguments(tiling, operands, masks))
+    return share_cotangent(total, work.axes), notes
 
 
-def _given(tiling: Tiling, operands: Operands, masks: Masks) -> Any:
-    """The inputs with no padding, for the tiles that need none."""
-    return tiling.alone and lax.stop_gradient((operands, masks))
+def _arguments(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks, Any]:
+    """The padded operands and masks, and the same with no padding for tiles that need none."""
+    given = tiling.alone and lax.stop_gradient((operands, masks))
+    operands, masks = _align(tiling, operands, masks)
+    return refusing_forward_mode(operands), masks, given
 
 
 def _evaluate(work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any) -> Any:
     """The outputs and notes alone."""
-    return run_pass(work, tiling.alone or tiling, *(given or (operands, masks)))[:2]
+    outputs, notes, _ = run_pass(work, tiling.alone or tiling, *(given or (operands, masks)))
+    return _for_each_shard(work, outputs), notes
+
+
+def _for_each_shard(work: Work, outputs: Any) -> Any:
+    """Keeps the shards' cotangents apart where a named `vmap` splits the classes.
+
+    The result of its `psum` is not mapped, so a rule would get the sum of all shards' cotangents,
+    which the transposed `psum` in the rule would then count once for each shard.
+    """
+    return mapped_alike(outputs, work.axes) if work.axes else outputs
 
 
 def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks]:
@@ -82,7 +100,7 @@ def _instantiate(cotangent: Any) -> Any:
     return cotangent
 
 
-def _recomputing_forward(work: Work, tiling: Tiling, *arguments: Any) -> Any:
+def _recomputing_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
     operands, masks, given, wanted = _unwrap(*arguments)
     outputs, notes = _evaluate(work, tiling, operands, masks, given)
 
@@ -92,17 +110,27 @@ def _recomputing_forward(work: Work, tiling: Tiling, *arguments: Any) -> Any:
 
     if given:  # A second derivative would store the logits of the larger tiles.
         outputs = borrow_derivative(outputs, in_strips, operands, masks, notes)
-    return (outputs, notes), (operands, masks, wanted, notes)
+    return (outputs, notes), (operands, masks, save_flags(wanted, operands), notes)
 
 
-def _recomputing_backward(work: Work, tiling: Tiling, saved: Any, cotangents: Any) -> Any:
-    operands, masks, wanted, notes = saved
+def _recomputing_backward(
+    sizes: AxisSizes, work: Work, tiling: Tiling, saved: Any, cotangents: Any
+) -> Any:
+    operands, masks, flags, notes = saved
+    wanted = only(load_wanted(flags), operands)
     cotangent = jax.tree.map(_instantiate, cotangents[0])
-    gradients = run_pass(work, tiling, operands, masks, wanted, cotangent, notes)[2]
+    backward = with_axes_bound(functools.partial(run_pass, work, tiling), sizes)
+    gradients = backward(operands, masks, wanted, cotangent, notes)[2]
     return jax.tree.map(sum_as, gradients, only(gradients, wanted)), None, None
 
 
-_recomputing = jax.custom_vjp(_evaluate, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _recomputing(
+    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any
+) -> Any:
+    return _evaluate(work, tiling, operands, masks, given)
+
+
 _recomputing.defvjp(_recomputing_forward, _recomputing_backward, symbolic_zeros=True)
 
 
@@ -115,14 +143,32 @@ def _summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks, given
 def _summing_forward(work: Work, tiling: Tiling, *arguments: Any) -> Any:
     operands, masks, _, wanted = _unwrap(*arguments)
     outputs, notes, gradients = run_pass(work, tiling, operands, masks, wanted)
+    total = _for_each_shard(work, outputs).sum()
     # They stay unrounded until the cotangent, which holds any loss scale, has multiplied them.
-    types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), (0,)), only(gradients, wanted))
-    return (outputs.sum(), notes), (gradients, types)
+    types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), (0,)), operands)
+    return (total, notes), (save_wanted(gradients, operands, total), types, masks)
 
 
 def _summing_backward(work: Work, tiling: Tiling, saved: Any, cotangents: Any) -> Any:
-    factor = _instantiate(cotangents[0])
-    return jax.tree.map(lambda x, like: sum_as(x * factor, like), *saved), None, None
+    gradients, types, masks = saved
+    gradients = _scaled(load_wanted(gradients), _instantiate(cotangents[0]), masks, tiling)
+    return jax.tree.map(sum_as, gradients, only(gradients, types)), None, None
+
+
+def _scaled(gradients: Operands, factor: Array, masks: Masks, tiling: Tiling) -> Operands:
+    """`factor * gradients`, which stay 0 for ignored tokens and padding at an infinite factor."""
+    hidden, weight, (by_token, by_class, shared) = gradients
+    factor = keep(masks.kept.any(), factor)
+    for_tokens, for_classes = keep(masks.kept, factor), keep(masks.real, factor)
+
+    def times(tree: Any, factor: Array) -> Any:
+        return jax.tree.map(lambda x: x * factor, tree)
+
+    weight = times(weight, for_classes if tiling.products[0].class_axis else for_classes.T)
+    extras = Extras(
+        times(by_token, for_tokens), times(by_class, for_classes), times(shared, factor)
+    )
+    return Operands(times(hidden, for_tokens), weight, extras)
 
 
 _summing.defvjp(_summing_forward, _summing_backward, symbolic_zeros=True)

@@ -20,7 +20,6 @@ __all__ = [
 ]
 
 _Axes: TypeAlias = tuple[int, ...]
-_WORDS = {r"pass mask= or set ignore_index.*": "pass where= or give them the label -100"}
 
 
 def softmax_cross_entropy_with_integer_labels(
@@ -30,8 +29,9 @@ def softmax_cross_entropy_with_integer_labels(
 
     Args:
         logits: Floating, of any shape.
-        labels: Class indices, which broadcast against `logits` without the class axis. A row
-            labelled -100 has loss 0 and gradient 0.
+        labels: Class indices, which broadcast against `logits` without the class axis. A negative
+            one is padding, with loss 0 and gradient 0. One of `C` or more gives a NaN loss, as in
+            optax, and gradient 0, so that you can mask it afterwards.
         axis: The class axis, or a tuple of axes that the labels index, flattened in that order.
         where: Booleans, false for the rows to leave out; or of the rank of `logits`, and false for
             the classes to leave out of the `logsumexp`. A row with none left has loss 0.
@@ -40,10 +40,6 @@ def softmax_cross_entropy_with_integer_labels(
         The losses in the type of `logits`, without the class axes. They are computed in at least
         float32 and rounded once.
 
-    Raises:
-        ValueError: For any other concrete label outside `[0, C)` in a row that `where` keeps. A
-            traced one makes its row's loss and gradient NaN.
-
     Examples:
         >>> import jax.numpy as jnp
         >>> from jaxloss.compat.optax import softmax_cross_entropy_with_integer_labels
@@ -51,7 +47,7 @@ def softmax_cross_entropy_with_integer_labels(
         >>> print(softmax_cross_entropy_with_integer_labels(logits, jnp.array([2, 0])).round(2))
         [0.41 1.1 ]
     """
-    with errors_as("softmax_cross_entropy_with_integer_labels", _WORDS):
+    with errors_as("softmax_cross_entropy_with_integer_labels", {}):
         logits, labels = _floating(logits), array(labels)
         if not jnp.issubdtype(labels.dtype, jnp.integer):
             raise TypeError(
@@ -68,8 +64,14 @@ def softmax_cross_entropy_with_integer_labels(
             )
         labels = labels.reshape(*labels.shape[:at], 1, *labels.shape[at:])
         logits, labels, where = _broadcast(logits, labels, where, at)
+        # Labels out of range are ignored, and the loss of a large one is then made NaN.
+        last = min(max(logits.shape[at] - 1, 0), jnp.iinfo(labels.dtype).max)
+        too_large = labels > labels.dtype.type(last)
+        labels = jnp.where(too_large | (labels < 0), -1, labels.astype(np.int32))
         loss = in_both_modes(functools.partial(_of_indices, at), logits, labels, where)
-    return loss.astype(jnp.result_type(logits))
+        if where is not None:
+            too_large = too_large & where.any(at, keepdims=True)
+    return jnp.where(too_large.squeeze(at), jnp.nan, loss).astype(jnp.result_type(logits))
 
 
 def softmax_cross_entropy(
@@ -94,7 +96,7 @@ def softmax_cross_entropy(
         >>> print(softmax_cross_entropy(logits, labels, where=logits < 9).round(2))
         [0.69]
     """
-    with errors_as("softmax_cross_entropy", _WORDS):
+    with errors_as("softmax_cross_entropy", {}):
         return _soft(logits, labels, axis, where)
 
 
@@ -107,7 +109,7 @@ def safe_softmax_cross_entropy(logits: Any, labels: Any) -> Array:
         >>> print(safe_softmax_cross_entropy(jnp.array([[3.0, -jnp.inf]]), jnp.array([[1.0, 0.0]])))
         [0.]
     """
-    with errors_as("safe_softmax_cross_entropy", _WORDS):
+    with errors_as("safe_softmax_cross_entropy", {}):
         return _soft(logits, labels, -1, None)
 
 
@@ -150,7 +152,8 @@ def _of_soft(axis: int, logits: Any, labels: Any, where: Any) -> Array:
 
 
 def _of_indices(axis: int, logits: Any, labels: Any, where: Any) -> Array:
-    loss = functools.partial(jaxloss.cross_entropy, axis=axis, reduction="none")
+    """Each label is a class, or -1."""
+    loss = functools.partial(jaxloss.cross_entropy, axis=axis, ignore_index=-1, reduction="none")
     if where is None or where.shape[axis] == 1:
         return loss(logits, labels, mask=where)
 
@@ -158,10 +161,10 @@ def _of_indices(axis: int, logits: Any, labels: Any, where: Any) -> Array:
     # is the loss of its top class, plus the distance from the label up to that class.
     rows, kept = where.any(axis, keepdims=True), jnp.where(where, logits, -jnp.inf)
     marks = jnp.where(where, 0, -jnp.ones_like(logits))
-    mark = jaxloss.nll_loss(marks, labels, axis=axis, mask=rows, reduction="none")
-    left_out, invalid = (jnp.expand_dims(x, axis) for x in (mark > 0, jnp.isnan(mark)))
+    mark = jaxloss.nll_loss(marks, labels, axis=axis, ignore_index=-1, mask=rows, reduction="none")
+    left_out = jnp.expand_dims(mark > 0, axis)
     top = lax.stop_gradient(kept).argmax(axis, keepdims=True)
-    labels = jnp.where(invalid, -1, jnp.asarray(labels).astype(top.dtype))
+    labels = labels.astype(top.dtype)
     column = jnp.expand_dims(jnp.arange(logits.shape[axis]), _without((*range(top.ndim),), axis))
 
     def at(index: Array) -> Array:

@@ -1,7 +1,8 @@
 """PaddlePaddle's five operators, with its argument names, defaults, shapes and weighting."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +34,21 @@ _WORDS = {
 }
 
 
+def _label_or_target(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Lets `target=` stand for `label=`, which stays a required argument in the signature."""
+
+    @functools.wraps(function)
+    def renamed(*args: Any, **keywords: Any) -> Array:
+        if "target" in keywords:
+            if "label" in keywords or len(args) > 1:
+                raise TypeError(f"{function.__name__}: pass label or its alias target, not both")
+            keywords["label"] = keywords.pop("target")
+        return function(*args, **keywords)
+
+    return renamed
+
+
+@_label_or_target
 def cross_entropy(
     input: Any,
     label: Any,
@@ -55,7 +71,8 @@ def cross_entropy(
     Args:
         input: Logits, or probabilities if `use_softmax` is false.
         label: Class indices, shaped like `input` without the class axis or with it at size 1.
-            With `soft_label` or smoothing, it may be floating and shaped like `input`.
+            With `soft_label` or smoothing, it may be shaped like `input`. As in Paddle, its
+            keyword may be `target`.
         weight: `[C]`.
         ignore_index: Rows with this class index are left out, of the mean's denominator too.
         reduction: `"mean"`, `"sum"` or `"none"`.
@@ -79,7 +96,7 @@ def cross_entropy(
         input, label = array(input), array(label)
         smoothed = is_traced(label_smoothing) or bool(label_smoothing != 0)
         if not smoothed or label.shape != input.shape:
-            _check_kind(label, soft_label and not smoothed)
+            _check_kind(label, input, axis, soft_label and not smoothed)
         target = {"axis": axis, "ignore_index": ignore_index, "label_smoothing": label_smoothing}
         weighting = {"class_weights": weight}
         if weight is not None and (soft_label or smoothed):
@@ -128,7 +145,7 @@ def softmax_with_cross_entropy(
     """
     with errors_as("softmax_with_cross_entropy", _WORDS):
         logits, label = array(logits), array(label)
-        _check_kind(label, soft_label)
+        _check_kind(label, logits, axis, soft_label)
         options: Any = {"axis": axis, "ignore_index": None if soft_label else ignore_index}
         given = _clipped(logits, clip, axis, use_softmax)
         if use_softmax:
@@ -172,8 +189,8 @@ def c_softmax_with_cross_entropy(
     """
     with errors_as("c_softmax_with_cross_entropy", _WORDS):
         logits, label = array(logits), array(label)
-        if is_floating(label):
-            raise TypeError(f"label must hold integer class ids, got {label.dtype}")
+        if _is_soft(label, logits, -1):
+            raise TypeError(f"label must hold integer class ids, got {label.dtype} {label.shape}")
         context = jax.sharding.get_abstract_mesh()
         if group is None and any(context.shape[name] > 1 for name in context.manual_axes):
             raise ValueError(
@@ -217,8 +234,10 @@ def nll_loss(
         input, label = array(input), array(label)
         if input.ndim < 2:
             raise ValueError(f"input must be [N, C] or [N, C, d1, ...], got {input.shape}")
-        if is_floating(label):
-            raise TypeError(f"label must hold integer class indices, got {label.dtype}")
+        if _is_soft(label, input, 1):
+            raise TypeError(
+                f"label must hold integer class indices, got {label.dtype} {label.shape}"
+            )
         return jaxloss.nll_loss(
             input,
             label,
@@ -278,10 +297,19 @@ def sequence_softmax(
         return jaxloss.sequence_softmax(input, offsets)
 
 
-def _check_kind(label: Any, soft: bool) -> None:
-    if soft and not is_floating(label):
-        raise TypeError(f"soft_label=True needs a floating label, got {label.dtype}")
-    if not soft and is_floating(label):
+def _is_soft(label: Any, input: Any, axis: int) -> bool:
+    """Whether jaxloss would take `label` for one-hot or soft labels."""
+    classes = input.shape[axis] if -input.ndim <= axis < input.ndim else 0
+    return is_floating(label) or (label.shape == input.shape and classes > 1)
+
+
+def _check_kind(label: Any, input: Any, axis: int, soft: bool) -> None:
+    if soft and not _is_soft(label, input, axis):
+        raise TypeError(
+            f"soft_label=True needs a floating label or one shaped like the input {input.shape}, "
+            f"got {label.dtype} {label.shape}"
+        )
+    if not soft and _is_soft(label, input, axis):
         raise TypeError(
             f"label is {label.dtype} {label.shape}; cast class indices to an integer type, or pass "
             "soft_label=True with a label shaped like the input"

@@ -267,23 +267,15 @@ def test_bad_arguments(call, error, message):
 # The differences that docs/migrating.md lists.
 
 
-@pytest.mark.parametrize("label", [-1, 3, 2**32 + 1])
+@pytest.mark.parametrize("label", [-1, -(2**32), 3, 2**32 + 1])
 @pytest.mark.parametrize("where", [None, np.array([[True, False, True]])])
-def test_labels_do_not_wrap(label, where):
+def test_labels_out_of_range_do_not_wrap(label, where):
+    """A negative one is padding, and a large one gives NaN. Neither has a gradient."""
     x, y = f32([[1, 2, 3]]), np.array([label])
-    if label != 3:
-        assert np.isfinite(optax.softmax_cross_entropy_with_integer_labels(x, y))
-    message = f"^{INTEGER}: labels must lie in .* pass where="
-
-    def loss(x):
-        return integer(x, y, where=where).sum()
-
-    for call in (loss, jax.grad(loss), jax.jit(loss)):
-        with pytest.raises(ValueError, match=message):
-            call(x)
-    traced = jax.jit(lambda y: loss_and_tangents(x, y, where))(y.clip(max=2**31 - 1))
-    value, tangent, gradient = traced
-    assert np.isnan([value, tangent, *gradient[... if where is None else where].ravel()]).all()
+    traced = jax.jit(lambda y: loss_and_tangents(x, y, where))(y.clip(-(2**31), 2**31 - 1))
+    for value, tangent, gradient in (loss_and_tangents(x, y, where), traced):
+        np.testing.assert_equal(float(value), 0 if label < 0 else np.nan)
+        assert tangent == 0 and not gradient.any()
     close(integer(x, y, where=[False]), [0])
 
 
@@ -337,15 +329,19 @@ def test_a_single_logit_does_not_broadcast_over_classes():
         soft(x, y)
 
 
-def test_padding_that_is_masked_afterwards_has_a_nan_gradient():
-    def step(function):
-        def loss(x, y):
-            return jnp.where(y >= 0, function(x, y), 0).sum()
+@pytest.mark.parametrize("padding", [np.int32(-1), np.int32(255), np.uint8(255), np.int8(-100)])
+@pytest.mark.parametrize("masked", [jnp.where, lambda kept, loss, _: kept * loss], ids=["if", "*"])
+def test_padding_that_is_masked_afterwards(padding, masked):
+    x, y = problem((4, 200))
+    y = np.where([1, 0, 1, 0], y % 100, padding).astype(padding.dtype)
 
-        return jax.jit(jax.grad(loss))(f32([[1, 2], [3, 4]]), np.array([-1, 1]))[0]
+    def step(function, y):
+        return jax.value_and_grad(lambda x: masked(y != padding, function(x, y), 0).sum())(x)
 
-    got, theirs = map(step, both(INTEGER))
-    assert np.isnan(got).all() and not theirs.any()
+    want = step(both(INTEGER)[1], y.astype(np.int32))
+    for got in (step(integer, y), jax.jit(lambda y: step(integer, y))(y)):
+        np.testing.assert_allclose(got[0], want[0], 1e-6)
+        close(got[1], want[1])
 
 
 def test_infinite_and_float8_logits():

@@ -157,3 +157,19 @@ def test_a_lod_that_does_not_cover_the_input(lod):
 def test_bad_arguments(name, label, options, error, message):
     with pytest.raises(error, match=f"^{name}(?=: ).*{message}"):
         getattr(paddle, name)(np.zeros((2, 3), np.float32), label, **options)
+
+
+def test_target_is_another_name_for_label():
+    x, y = problem((4, 3))
+    assert paddle.cross_entropy(input=x, target=y) == paddle.cross_entropy(x, y)
+    with pytest.raises(TypeError, match="not both"):
+        paddle.cross_entropy(x, y, target=y)
+
+
+def test_integer_one_hot_labels_need_soft_label():
+    x, y = problem((4, 3))
+    one_hot = np.eye(3, dtype=int)[y]
+    close(paddle.cross_entropy(x, one_hot, soft_label=True), paddle.cross_entropy(x, y))
+    for function in (paddle.cross_entropy, paddle.nll_loss, paddle.c_softmax_with_cross_entropy):
+        with pytest.raises(TypeError, match=r"label .*\(4, 3\)"):
+            function(x, one_hot)

@@ -32,7 +32,10 @@ def test_both_heads_have_the_same_options():
     nnx_options = inspect.signature(CrossEntropyHead.__init__).parameters
     only_nnx = {"self", "in_features", "out_features", "kernel_metadata", "bias_metadata", "rngs"}
     fields = {f.name: f.default for f in dataclasses.fields(LinenCrossEntropyHead)}
-    assert set(fields) - {"features", "name", "parent"} == set(nnx_options) - only_nnx
+    assert (
+        set(fields) - {"features", "dot_general_cls", "name", "parent"}
+        == set(nnx_options) - only_nnx
+    )
     for name in set(nnx_options) - only_nnx - {"kernel_init"}:
         assert fields[name] == nnx_options[name].default, name
 
@@ -241,7 +244,7 @@ def test_metrics_weigh_tokens_and_take_stacks():
         ({"tied": True}, {"embedding": {"embedding": TABLE}}, TypeError, "Embed module.*got dict"),
         ({}, {"hidden": LABELS}, TypeError, "floating hidden states"),
         ({"num_classes": 21}, {}, ValueError, "num_classes must lie"),
-        ({"softcap": 0}, {}, ValueError, "softcap must be"),
+        ({"softcap": -1}, {}, ValueError, "softcap must be"),
     ],
     ids=range(8),
 )

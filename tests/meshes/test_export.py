@@ -1,4 +1,4 @@
-"""Every public function lowers for CUDA and TPU on a mesh of them, with its gradient."""
+"""Every public function exports for a mesh of GPUs or TPUs, with its gradient, and serialises."""
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ def lower(function, kind):
     both = jax.value_and_grad(lambda x, y: jnp.sum(function(x, y, mesh) ** 2))
     exported = jax.export.export(jax.jit(both), platforms=["cuda", "tpu"])(x, y)
     assert exported.nr_devices == 8 and exported.out_avals[1].dtype == jnp.bfloat16
-    return exported.mlir_module()
+    return jax.export.deserialize(exported.serialize()).mlir_module()
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)

@@ -76,7 +76,8 @@ def of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any
     """The gradient of live rows, in the compute type."""
     form, wide = block.form, blocks.widened(block)
     scores, pull_back = jax.vjp(lambda x: blocks.score(x, form), wide.values)
-    power = blocks.exponent(scores - shift, block.scale, bounded=form.softcap is not None)
+    distance = blocks.distance_from(shift, scores, block.scale, form.steep)
+    power = blocks.exponent(distance, block.scale, bounded=form.softcap is not None)
     weights = 1 if block.class_weights is None else block.class_weights
     slope = (
         pull.rest if pull.moment is None else pull.rest + pull.moment * (1 + blocks.finite(power))

@@ -107,9 +107,9 @@ def _find_peak(x: Array, block: Block) -> Peak:
     return peak._replace(column=peak.column.astype(jnp.int32))
 
 
-def _merge(a: _Partial, b: _Partial) -> _Partial:
+def _merge(steep: bool, a: _Partial, b: _Partial) -> _Partial:
     scale = jax.tree.map(jnp.maximum, a.scale, b.scale)
-    return _Partial(*blocks.add_rebased([(x.sums, x.shift) for x in (a, b)], scale), scale)
+    return _Partial(*blocks.add_rebased([(x.sums, x.shift) for x in (a, b)], scale, steep), scale)
 
 
 # Jitted so that slabs of one shape are traced once. Every platform traces this module.
@@ -144,6 +144,6 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
         )
         state = _Partial(across(shift), twin if block.form.spread else shift, block.scale)
         unit = jax.tree.map(lambda _: 0, state)._replace(shift=jnp.finfo(block.dtype).min)
-        sums, shift, _ = _reduce(state, unit, _merge, axis)
+        sums, shift, _ = _reduce(state, unit, functools.partial(_merge, block.form.steep), axis)
         frame = Frame(blocks.keep(block.live, shift), pivot, frame.peak if frame else None, None)
     return frame, blocks.with_pivot(sums, block, frame, masked=False)

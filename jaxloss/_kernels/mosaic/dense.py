@@ -172,12 +172,13 @@ def _body(
         row = lax.fori_loop(0, tiling.steps, first_pass, row)
     if last := edges + walk.left_over():
         row = absorb(row, last, column, by_entry)
-    row = inlined(partial(partials.merge_threads, tiling))(row, by_entry.scale)
+    row = inlined(partial(partials.merge_threads, form, tiling))(row, by_entry.scale)
     if tiling.parts > 1:
-        row = inlined(partials.merge_blocks)(cluster.gather(row, slots, scratch.post), rows.scale)
+        gathered = cluster.gather(row, slots, scratch.post)
+        row = inlined(partial(partials.merge_blocks, form))(gathered, rows.scale)
     if pivot_logit is not None:
         row = row._replace(pivot_logit=pivot_logit.astype(jnp.float32))
-    found = inlined(partial(partials.conclude, form))(row)
+    found = inlined(partial(partials.conclude, form))(row, rows.scale)
 
     @pl.when(tiling.parts == 1 or lax.axis_index(PART) == 0)
     def _() -> None:

@@ -54,7 +54,7 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
     )
     rows = None
     if shares is not None:
-        merged = partials.merge_threads(_AcrossShares(), shares, inputs.scale)
+        merged = partials.merge_threads(form, _AcrossShares(), shares, inputs.scale)
         written = jnp.arange(tokens, dtype=jnp.int32) < inputs.tokens
         rows = jax.tree.map(lambda x: keep(written, x[:tokens], 0)[:, None], merged)
     found = Results(rows, None if matrix is None else matrix[:tokens, :classes])
@@ -155,6 +155,7 @@ class _Consumer:
 
     def end(self, state: Partial | None) -> None:
         if state is not None:
-            row = inlined(partial(partials.merge_threads, _AcrossThreads()))(state, self.refs.scale)
+            merge = inlined(partial(partials.merge_threads, self.form, _AcrossThreads()))
+            row = merge(state, self.refs.scale)
             at = (self.job.share, self.at)
             jax.tree.map(lambda ref, x: store(ref.at[at], x, None), self.out.rows, row)

@@ -1,0 +1,69 @@
+"""What our loops and derivative rules need under a caller's `vmap`."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import ad, batching
+
+from jaxloss._core.identity import identity_primitive
+from jaxloss._core.mesh import Axes, Tree
+
+AxisSizes: TypeAlias = tuple[tuple[str, int], ...]
+
+_alike = identity_primitive("mapped_alike")
+
+
+def mapped_alike(tree: Tree, axes: Axes = ()) -> Tree:
+    """`tree`. A `vmap` that maps any leaf, or is named in `axes`, maps all of them along axis 0."""
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, _alike.bind(*leaves, axes=axes))
+
+
+def _map_all(axis: Any, operands: Any, dimensions: Any, *, axes: Axes) -> tuple[list[Array], Any]:
+    if axis.name not in axes and all(at is None for at in dimensions):
+        return _alike.bind(*operands, axes=axes), dimensions
+    operands = [
+        batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis)
+        for x, at in zip(operands, dimensions, strict=True)
+    ]
+    return _alike.bind(*operands, axes=axes), [0] * len(operands)
+
+
+batching.fancy_primitive_batchers[_alike] = _map_all
+ad.primitive_jvps[_alike] = lambda primals, tangents, axes: (list(primals), list(tangents))
+
+
+def vmap_axis_sizes(axes: Axes) -> AxisSizes:
+    """The sizes of those `axes` that a `vmap` binds, and no `shard_map`."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple((name, lax.axis_size(name)) for name in axes if name not in manual)
+
+
+def with_axes_bound(function: Callable[..., Tree], sizes: AxisSizes) -> Callable[..., Tree]:
+    """`function`, for a backward pass that has collectives in a loop.
+
+    Under `grad` of `vmap`, the backward pass is mapped too, but it is traced after the `vmap` has
+    returned and its axis name is gone. So it is traced here with the name, into one `jit` call.
+    """
+
+    def bound(*args: Any) -> Tree:
+        jaxpr, types = jax.make_jaxpr(jax.jit(function), axis_env=sizes, return_shape=True)(*args)
+        results = jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(types), results)
+
+    return bound if sizes else function
+
+
+@custom_vmap
+def largest_over_examples(count: Array) -> Array:
+    """`count`, or under `vmap` its maximum over all examples, which is not mapped."""
+    return count
+
+
+@largest_over_examples.def_vmap
+def _largest_rule(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return largest_over_examples(count.max(0, initial=0) if batched[0] else count), False

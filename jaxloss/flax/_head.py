@@ -1,12 +1,15 @@
 """The methods that the NNX and Linen heads share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax.linen.dtypes import promote_dtype
 from jax import Array, lax
 
 import jaxloss
+from jaxloss.flax import _overrides
 from jaxloss.flax._placement import AxisName, names, placement
 
 
@@ -17,6 +20,17 @@ class Weight(NamedTuple):
     annotation: tuple[AxisName, ...] = ()  # The mesh axes of each dimension.
     mesh: Any = None  # If the annotation names one.
     dtype: Any = None  # That of the products, if a tied table's module sets it.
+    dot_general: Callable[..., Array] | None = None  # If the head was given one.
+
+
+class Call(NamedTuple):
+    """What a method works on. The options are keywords of the losses."""
+
+    hidden: Array
+    weight: Array
+    head_options: dict[str, Any]  # Those that only the fused head takes.
+    options: dict[str, Any]
+    logits: Array | None = None  # If the matmul is overridden, and so cannot be fused.
 
 
 class Head:
@@ -74,10 +88,11 @@ class Head:
                 f"{type(self).__name__} gives the loss, and needs labels; "
                 "for the logits, call its logits method"
             )
-        hidden, weight, options = self._operands(hidden, embedding)
-        return jaxloss.linear_cross_entropy(
-            hidden,
-            weight,
+        call = self._prepare(hidden, embedding)
+        fused = call.logits is None
+        loss: Any = jaxloss.linear_cross_entropy if fused else jaxloss.cross_entropy
+        return loss(
+            *((call.hidden, call.weight) if fused else (call.logits,)),
             labels,
             mask=mask,
             weights=weights,
@@ -88,7 +103,8 @@ class Head:
             reduction=reduction,
             normalizer=normalizer,
             return_metrics=return_metrics,
-            **options,
+            **call.head_options,
+            **call.options,
         )
 
     def log_probs(
@@ -102,15 +118,13 @@ class Head:
         return_entropy: bool = False,
     ) -> Any:
         """Each label's log-probability, `[...]`, as `jaxloss.linear_log_probs` gives it."""
-        hidden, weight, options = self._operands(hidden, embedding)
+        call = self._prepare(hidden, embedding)
+        options = call.options | {"mask": mask, "temperature": temperature}
+        if call.logits is not None:
+            return _overrides.log_probs(call.logits, labels, return_entropy, options)
+        options |= call.head_options
         return jaxloss.linear_log_probs(
-            hidden,
-            weight,
-            labels,
-            mask=mask,
-            temperature=temperature,
-            return_entropy=return_entropy,
-            **options,
+            call.hidden, call.weight, labels, return_entropy=return_entropy, **options
         )
 
     def logits(self, hidden: Any, *, embedding: Any = None, out_sharding: Any = None) -> Array:
@@ -119,29 +133,30 @@ class Head:
         They are at least float32 and soft-capped, and are -inf in the columns past `num_classes`.
         `out_sharding` is that of `jax.lax.dot_general`, for Explicit mesh axes.
         """
-        hidden, weight, options = self._operands(hidden, embedding)
-        wide = jnp.float64 if hidden.dtype == jnp.float64 else jnp.float32
-        logits = lax.dot_general(
-            hidden,
-            weight.astype(hidden.dtype),
-            (((hidden.ndim - 1,), (int(self.tied),)), ((), ())),
-            self.precision,
-            wide,
-            out_sharding=out_sharding,
+        hidden, weight, head_options, options, logits = self._prepare(
+            hidden, embedding, out_sharding
         )
-        if options["bias"] is not None:
-            logits += lax.broadcast_to_rank(options["bias"].astype(wide), logits.ndim)
-        if self.softcap is not None:
+        if logits is None:
+            logits = lax.dot(
+                hidden,
+                weight.astype(hidden.dtype),
+                dimension_numbers=self._contraction(hidden),
+                precision=self.precision,
+                preferred_element_type=_overrides.wide_type(hidden),
+                out_sharding=out_sharding,
+            )
+            logits = _add_bias(logits, head_options["bias"])
+        logits = logits.astype(_overrides.wide_type(logits))
+        if self.softcap:
             logits = self.softcap * jnp.tanh(logits / self.softcap)
         if self.num_classes is None:
             return logits
         column = lax.broadcast_to_rank(jnp.arange(logits.shape[-1], dtype=jnp.int32), logits.ndim)
-        if axes := _bound_vocab_axes(options):
+        if axes := _bound_vocab_axes(head_options | options):
             column += lax.axis_index(axes) * logits.shape[-1]
         return jnp.where(column < self.num_classes, logits, -jnp.inf)
 
-    def _operands(self, hidden: Any, embedding: Any) -> tuple[Array, Array, dict[str, Any]]:
-        """The hidden states in the products' type, the weight, and the options of every call."""
+    def _prepare(self, hidden: Any, embedding: Any, out_sharding: Any = None) -> Call:
         name = type(self).__name__
         if self.tied and embedding is None:
             raise TypeError(
@@ -161,31 +176,77 @@ class Head:
                 f"{name}: embedding must be an Embed module or its [V, H] table, "
                 f"got {type(embedding).__name__}"
             )
-        array, axis = jnp.asarray(weight.array), 0 if self.tied else 1
-        options = placement(
+        placed = {} if out_sharding is None else {"out_sharding": out_sharding}
+        matmul = self._overridden_matmul(hidden, embedding, weight, bias, **placed)
+        # A quantised weight need not be an array.
+        array = weight.array if matmul else jnp.asarray(weight.array)
+        axis = 0 if self.tied else 1
+        on_mesh = placement(
             weight.mesh if self.mesh is None else self.mesh,
             self.vocab_axis_name,
             self.batch_axis_name,
             weight.annotation[axis] if len(weight.annotation) > axis else None,
-            (array, hidden),
+            (hidden,) if matmul else (array, hidden),
         )
-        self._check_sizes(hidden, array, classes, _bound_vocab_axes(options))
+        self._check_sizes(hidden, array, classes, _bound_vocab_axes(on_mesh))
+        options: dict[str, Any] = {
+            "num_classes": self.num_classes,
+            "softcap": self.softcap,
+            "ignore_index": self.ignore_index,
+        }
+        if matmul:
+            if on_mesh.pop("mesh") is None:  # Global logits show their own layout.
+                options |= on_mesh
+            if self.implementation in ("xla", "autodiff"):
+                options["implementation"] = self.implementation
+            return Call(hidden, array, {}, options, _add_bias(matmul(), bias))
 
         dtype = weight.dtype if self.dtype is None else self.dtype
         if dtype is None:
             dtype = jnp.result_type(*(x for x in (hidden, array, bias) if x is not None))
-        options.update(
-            bias=bias,
-            layout="vh" if self.tied else "hv",
-            precision=self.precision,
-            num_classes=self.num_classes,
-            softcap=self.softcap,
-            ignore_index=self.ignore_index,
-            chunk_size=self.chunk_size,
-            schedule=self.schedule,
-            implementation=self.implementation,
-        )
-        return hidden.astype(dtype), array, options
+        head_options = on_mesh | {
+            "bias": bias,
+            "layout": "vh" if self.tied else "hv",
+            "precision": self.precision,
+            "chunk_size": self.chunk_size,
+            "schedule": self.schedule,
+            "implementation": self.implementation,
+        }
+        return Call(hidden.astype(dtype), array, head_options, options)
+
+    def _contraction(self, hidden: Array) -> lax.DotDimensionNumbers:
+        return ((hidden.ndim - 1,), (int(self.tied),)), ((), ())
+
+    def _dense(self, hidden: Array, weight: Weight, bias: Array | None, **placed: Any) -> Array:
+        """The matmul as `nnx.Linear` and `nn.Dense` call it."""
+        dtype = weight.dtype if self.dtype is None else self.dtype
+        hidden, kernel, _ = promote_dtype(hidden, weight.array, bias, dtype=dtype)
+        dot_general, contraction = weight.dot_general or lax.dot_general, self._contraction(hidden)
+        return dot_general(hidden, kernel, contraction, precision=self.precision, **placed)
+
+    def _overridden_matmul(
+        self, hidden: Array, embedding: Any, weight: Weight, bias: Array | None, **placed: Any
+    ) -> Callable[[], Array] | None:
+        """The matmul of the layer that the head replaces, unless that is a plain one."""
+        if weight.dot_general not in (None, lax.dot_general):
+            return lambda: self._dense(hidden, weight, bias, **placed)
+        name, attends = type(self).__name__, hasattr(embedding, "attend")
+        layer = embedding if attends else self
+
+        def matmul(layer: Any) -> Array:
+            if attends:
+                return layer.attend(hidden, **placed)
+            return layer._dense(hidden, weight, bias, **placed)
+
+        if _overrides.has_own_attend(embedding):
+            reason = f"{type(embedding).__name__} has an attend of its own"
+            _overrides.log_unfused(name, reason, "pass the table, if that attend is a plain matmul")
+        elif _overrides.is_intercepted(matmul, layer):
+            reason = "a library such as Qwix changes its matmul"
+            _overrides.log_unfused(name, reason, "leave it out of that library's rules")
+        else:
+            return None
+        return lambda: matmul(layer)
 
     def _check_sizes(
         self, hidden: Array, weight: Array, classes: int, bound: tuple[str, ...]
@@ -207,10 +268,18 @@ class Head:
                 f"{name}: num_classes must lie between 1 and the head's {total} columns, "
                 f"got {self.num_classes}"
             )
-        if self.softcap is not None and not 0 < self.softcap < jnp.inf:
-            raise ValueError(f"{name}: softcap must be finite and positive, got {self.softcap}")
+        if self.softcap is not None and not 0 <= self.softcap < jnp.inf:
+            raise ValueError(
+                f"{name}: softcap must be finite and positive, or 0 for no cap, got {self.softcap}"
+            )
+
+
+def _add_bias(logits: Array, bias: Array | None) -> Array:
+    if bias is None:
+        return logits
+    return logits + lax.broadcast_to_rank(bias.astype(logits.dtype), logits.ndim)
 
 
 def _bound_vocab_axes(options: dict[str, Any]) -> tuple[str, ...]:
     """The axes of the caller's `shard_map` that split the classes."""
-    return names(options["vocab_axis_name"]) if options["mesh"] is None else ()
+    return names(options.get("vocab_axis_name")) if options.get("mesh") is None else ()

@@ -1,6 +1,7 @@
 """The head for Flax Linen."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,6 +23,8 @@ class LinenCrossEntropyHead(Head, nn.Module):
     Its parameters are `kernel`, `[H, features]`, and `bias`, `[features]`, as in `nn.Dense`. Give
     it the `name` of the layer that it replaces, and the checkpoint loads. The initialisers may
     carry `nn.with_partitioning` or `nn.with_logical_partitioning`.
+
+    `dot_general_cls`, as in `nn.Dense`, builds a module that serves as `dot_general`.
 
     The other fields, and the methods, are those of `CrossEntropyHead`.
 
@@ -57,6 +60,8 @@ class LinenCrossEntropyHead(Head, nn.Module):
     mesh: Mesh | AbstractMesh | None = None
     vocab_axis_name: AxisName = None
     batch_axis_name: AxisName = None
+    dot_general: Callable[..., Array] | None = None
+    dot_general_cls: Any = None
 
     # Linen tracks only the methods that a class itself holds.
     __call__ = Head.__call__
@@ -78,7 +83,8 @@ class LinenCrossEntropyHead(Head, nn.Module):
         bias = None
         if not self.tied if self.use_bias is None else self.use_bias:
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
-        return weight, bias, self.features
+        dot_general = self.dot_general if self.dot_general_cls is None else self.dot_general_cls()
+        return weight._replace(dot_general=dot_general), bias, self.features
 
 
 def _box_of(init: Any, shape: tuple[int, ...]) -> Any:

@@ -1,6 +1,6 @@
 """The head for Flax NNX."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -42,6 +42,7 @@ class CrossEntropyHead(Head, nnx.Module):
         mesh: None takes that of `jax.set_mesh`, or the one that the arrays lie on.
         vocab_axis_name: The mesh axes that split the classes. None follows the annotation of the
             kernel or the table, except inside your own `shard_map`.
+        dot_general: Replaces the matmul, as in `nnx.Linear`. The head then holds all its logits.
         rngs: Needed if the head has parameters.
 
     The other arguments are those of `jaxloss.linear_cross_entropy`.
@@ -81,6 +82,7 @@ class CrossEntropyHead(Head, nnx.Module):
         mesh: Mesh | AbstractMesh | None = None,
         vocab_axis_name: AxisName = None,
         batch_axis_name: AxisName = None,
+        dot_general: Callable[..., Array] | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         def param(wanted: bool, init: Any, shape: tuple[int, ...], metadata: Any) -> Any:
@@ -99,6 +101,7 @@ class CrossEntropyHead(Head, nnx.Module):
         self.ignore_index, self.label_smoothing, self.z_loss = ignore_index, label_smoothing, z_loss
         self.chunk_size, self.schedule, self.implementation = chunk_size, schedule, implementation
         self.mesh = mesh
+        self.dot_general = dot_general
         self.vocab_axis_name, self.batch_axis_name = vocab_axis_name, batch_axis_name
 
     def _parameters(self, hidden: Array, embedding: Any) -> tuple[Weight, Array | None, int]:
@@ -109,4 +112,6 @@ class CrossEntropyHead(Head, nnx.Module):
             weight = Weight(source[...], tuple(annotation), source.get_metadata().get("mesh"))
         if isinstance(embedding, nnx.Embed):
             weight = weight._replace(dtype=embedding.dtype)
+        # A head that an earlier version pickled has no such attribute.
+        weight = weight._replace(dot_general=getattr(self, "dot_general", None))
         return weight, None if self.bias is None else self.bias[...], self.out_features

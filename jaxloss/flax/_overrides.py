@@ -1,0 +1,91 @@
+"""Finds out whether the layer that a head replaces would do more than a plain matmul.
+
+The fused head runs a matmul of its own on each chunk. It cannot stand in for one that quantises,
+adds an adapter or scales, so such a head forms its logits whole, as that layer would.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax import nnx
+from jax import Array, lax
+
+import jaxloss
+
+_PLAIN_ATTENDS = (nn.Embed.attend, nnx.Embed.attend)
+_KEEP_VALUES = ("transpose", "pvary", "reshard")
+
+
+def has_own_attend(embedding: Any) -> bool:
+    attend = getattr(embedding, "attend", None)
+    return attend is not None and getattr(attend, "__func__", attend) not in _PLAIN_ATTENDS
+
+
+def is_intercepted(matmul: Callable[[Any], Array], module: Any) -> bool:
+    """Whether a library such as Qwix, which patches `lax.dot_general`, changes `matmul(module)`.
+
+    The patch is in place for a whole model, and applies to some of its layers. So the matmul is
+    traced to see what becomes of it. The library may create parameters or update statistics
+    meanwhile, and gets a copy of the module for that.
+    """
+    code = getattr(lax.dot_general, "__code__", None)
+    if code is not None and code.co_filename == lax.dot.__code__.co_filename:
+        return False
+
+    def trace_linen(copy: Any) -> Any:
+        copy.scope.rng_counters = dict(copy.scope.rng_counters)  # Leaves the module's keys undrawn.
+        return jax.make_jaxpr(lambda: matmul(copy))()
+
+    if isinstance(module, nn.Module):
+        on_a_copy: Any = nn.map_variables(trace_linen, trans_out_fn=lambda _: {}, mutable=True)
+        jaxpr = on_a_copy(module)
+    else:
+        jaxpr = jax.make_jaxpr(lambda: matmul(nnx.clone(module)))()
+    dtype = jaxpr.out_avals[0].dtype
+    steps = [
+        step.primitive.name
+        for step in jaxpr.eqns
+        if step.primitive.name not in _KEEP_VALUES and not _is_cast_to(dtype, step)
+    ]
+    return steps != ["dot_general"]
+
+
+def _is_cast_to(dtype: Any, step: Any) -> bool:
+    return step.primitive.name == "convert_element_type" and step.params["new_dtype"] == dtype
+
+
+def wide_type(x: Array) -> Any:
+    """The type of the logits that a loss sees."""
+    return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
+
+
+def log_probs(logits: Array, labels: Any, return_entropy: bool, options: dict[str, Any]) -> Any:
+    """What `linear_log_probs` returns, from whole logits."""
+    if not return_entropy:
+        return 0 - jaxloss.cross_entropy(logits, labels, reduction="none", **options)
+    logits = logits.astype(wide_type(logits))
+    options = options | {"reduction": "none"}
+    loss, softmax = jaxloss.softmax_with_cross_entropy(logits, labels, **options)
+    # The entropy is the cross entropy of the softmax with itself, in the rows that are not ignored.
+    mask = options["mask"]
+    if (ignored := options.pop("ignore_index")) is not None:
+        kept = jnp.asarray(labels).astype(int).reshape(loss.shape) != ignored
+        mask = kept if mask is None else jnp.where(kept, _by_row(mask, loss), False)
+    return 0 - loss, jaxloss.cross_entropy(logits, softmax, **options | {"mask": mask})
+
+
+def _by_row(mask: Any, loss: Array) -> Array:
+    mask = jnp.asarray(mask)
+    return jnp.broadcast_to(mask[..., 0] if mask.ndim > loss.ndim else mask, loss.shape) != 0
+
+
+@functools.cache
+def log_unfused(head: str, reason: str, fix: str) -> None:
+    logging.getLogger("jaxloss").warning(
+        "%s holds all its logits, because %s. To fuse it, %s.", head, reason, fix
+    )

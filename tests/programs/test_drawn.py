@@ -1,0 +1,164 @@
+"""Drawn programs give the values and gradients of their unfused formulas under plain autodiff.
+
+A program is a few training steps that run one after another, with warm caches. Each step adds up
+two or three calls, and each call freezes inputs of its own. The calls come from a pool of one or
+two transformed functions, so that they meet in JAX's caches as they do in real programs.
+"""
+
+import functools
+import random
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+import jaxloss
+from tests.helpers import cpu_mesh, near, on_hopper, running_kernels
+from tests.programs.calls import FLOATS, FUNCTIONS, SPLIT, draw_arrays, draw_call, takes
+
+LONG = hypothesis.settings.get_current_profile_name() == "long"
+AXIS, SHARDS = "shards", 2
+ON_DEVICES = ("pmap", "shard_map", "shard_map, check_vma=False")
+HEADS = ("linear_cross_entropy", "linear_log_probs", "linear_distillation_loss")
+WITH_KERNELS = (*HEADS[:2], "cross_entropy", "sequence_softmax")
+
+
+def two_examples(arrays):
+    return arrays | {"hidden": jnp.stack([arrays["hidden"], arrays["hidden"] / 2])}
+
+
+def vmapped(function):
+    return lambda a: jax.vmap(lambda x: function(a | {"hidden": x}))(two_examples(a)["hidden"])
+
+
+def scanned(function):
+    return lambda a: lax.map(lambda x: function(a | {"hidden": x}), two_examples(a)["hidden"])
+
+
+TRANSFORMS = (jax.jit, jax.checkpoint, vmapped, scanned)
+
+
+def on_shards(function, binder, split):
+    """`function` on each shard of a named axis, with the results of all shards stacked."""
+
+    def run(arrays):
+        parts = {key: jnp.stack(jnp.split(arrays[key], SHARDS, at)) for key, at in split.items()}
+        shared = {key: x for key, x in arrays.items() if key not in split}
+        return mapped(parts, shared)
+
+    def on_shard(parts, shared):
+        return function(parts | shared)
+
+    def on_block(parts, shared):
+        return tuple(x[None] for x in on_shard({key: x[0] for key, x in parts.items()}, shared))
+
+    mesh = cpu_mesh((SHARDS,), names=(AXIS,))
+    if binder == "vmap":
+        mapped = jax.vmap(on_shard, (0, None), axis_name=AXIS)
+    elif binder == "pmap":
+        mapped = jax.pmap(on_shard, AXIS, in_axes=(0, None), devices=list(mesh.devices))
+    else:
+        specs = {"in_specs": (P(AXIS), P()), "out_specs": P(AXIS)}
+        mapped = jax.jit(
+            jax.shard_map(on_block, mesh=mesh, check_vma=binder == "shard_map", **specs)
+        )
+    return run
+
+
+def as_shards(call, keyword):
+    """The unfused formula, with each result stacked as the shards hold it."""
+
+    def stacked(x):
+        axis = {"batch_axis_name": 0, "vocab_axis_name": 1}[keyword]
+        split = x.ndim > axis and not call.whole
+        return jnp.stack(jnp.split(x, SHARDS, axis) if split else [x] * SHARDS)
+
+    return lambda arrays: tuple(map(stacked, call.plain(arrays)))
+
+
+def draw_function(draw, name, binder, keyword, dtype, **options):
+    """A transformed call, the same for its formula, and a description."""
+    call = draw_call(draw, name, dtype, **options, **({keyword: AXIS} if keyword else {}))
+
+    def exact(function):
+        """The precision is set inside the differentiated function, as a model may set it."""
+        return lambda arrays: jax.default_matmul_precision("highest")(function)(arrays)
+
+    ours, plain = exact(call.ours), exact(as_shards(call, keyword) if keyword else call.plain)
+    if keyword:
+        ours = on_shards(ours, binder, SPLIT[keyword])
+    transforms = [] if binder == "pmap" else draw.choices(TRANSFORMS, k=draw.randrange(3))
+    for transform in transforms:
+        ours, plain = transform(ours), transform(plain)
+    return ours, plain, f"{call} under {[each.__name__ for each in transforms]}"
+
+
+def step(functions, frozen, cotangents, floats, others):
+    """The sum of the calls, and their results. A scalar may get the constant cotangent 1."""
+    total, results = 0, []
+    for function, stopped, seed in zip(functions, frozen, cotangents, strict=True):
+        given = {key: lax.stop_gradient(x) if key in stopped else x for key, x in floats.items()}
+        results.append(function(given | others))
+        rng = np.random.default_rng(seed)
+        for x in results[-1]:
+            unit = x.ndim == 0 and seed % 2
+            total += x if unit else (x * np.float32(rng.normal(size=x.shape))).sum()
+    return total, results
+
+
+def check_program(seed, names, dtypes, binders, **options):
+    draw, rng = random.Random(seed), np.random.default_rng(seed)
+    binder, dtype = binders[seed % len(binders)], draw.choice(dtypes)
+    keyword = binder and draw.choice(["vocab_axis_name", "vocab_axis_name", "batch_axis_name"])
+    if "implementation" in options and keyword:  # The sequence kernel takes no named axis.
+        names = [name for name in names if name != "sequence_softmax"]
+    names = [name for name in names if takes(name, keyword)]
+    # The head has the rules that depend on what is frozen, so every program has a call of it.
+    heads = [name for name in names if name in HEADS] or names
+    chosen = [draw.choice(heads), *draw.choices(names, k=draw.randrange(2))]
+    pool = [draw_function(draw, name, binder, keyword, dtype, **options) for name in chosen]
+
+    for _ in range(2):
+        calls = [pool[0], pool[-1], pool[0]][: draw.choice([2, 3])]
+        frozen = [draw.sample(FLOATS, draw.randrange(len(FLOATS))) for _ in calls]
+        cotangents = [draw.randrange(1000) for _ in calls]
+        outer = draw.choice([jax.jit, jax.jit, lambda function: function])
+        others = draw_arrays(rng)
+        floats = {key: others.pop(key) for key in FLOATS}
+        ours, plain, descriptions = zip(*calls, strict=True)
+        print(binder, dtype, outer.__name__, *zip(descriptions, frozen, strict=True), sep="\n  ")
+
+        found = []
+        for functions, run in ((ours, outer), (plain, jax.jit)):
+            loss = functools.partial(step, functions, frozen, cotangents)
+            with jax.default_device(jax.devices("cpu" if binder in ON_DEVICES else None)[0]):
+                found.append(jax.device_get(run(jax.grad(loss, has_aux=True))(floats, others)))
+        (gradients, results), (wanted_gradients, wanted_results) = found
+        jax.tree.map(functools.partial(near, bound=2e-5), results, wanted_results)
+        # Each gradient is a sum of terms that may cancel, and whose size the largest one shows.
+        size = max(np.abs(x).max() for x in wanted_gradients.values())
+        for key in FLOATS:
+            bound = size * (2e-5 if dtype == "float32" else 2 * float(jnp.finfo(dtype).eps))
+            np.testing.assert_allclose(gradients[key], wanted_gradients[key], 0, bound, False, key)
+
+
+def test_every_public_function_can_be_drawn():
+    assert set(jaxloss.__all__) - {"Metrics"} <= set(FUNCTIONS)
+
+
+@pytest.mark.parametrize("seed", range(240 if LONG else 6))
+def test_a_drawn_program(seed):
+    binders = (None, "vmap", *ON_DEVICES, None)
+    check_program(seed, FUNCTIONS, ("float32", "float32", "bfloat16"), binders)
+
+
+@pytest.mark.parametrize("seed", range(30 if LONG else 3), ids="mosaic_gpu-{}".format)
+def test_a_drawn_program_with_kernels(seed):
+    """The interpreter would take minutes over the head's kernel."""
+    names = WITH_KERNELS if on_hopper() else ("cross_entropy",)
+    with running_kernels():
+        check_program(seed, names, ("bfloat16",), (None, "vmap", None), implementation="mosaic_gpu")

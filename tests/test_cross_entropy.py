@@ -1,5 +1,7 @@
 """Cross entropy on logits against the oracle, by every route."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,7 +48,9 @@ def check(loss, x, labels, **options):
     + [((3, 5, 7, 11), axis) for axis in range(4)],
 )
 def test_shapes_and_axes(loss, shape, axis, soft):
-    check(loss, *problem(shape, axis, soft), axis=axis, reduction="none")
+    one_logit = soft and shape[axis] == 1
+    with pytest.warns(UserWarning, match="sigmoid") if one_logit else contextlib.nullcontext():
+        check(loss, *problem(shape, axis, soft), axis=axis, reduction="none")
 
 
 @pytest.mark.parametrize("width", [50257, 140001])

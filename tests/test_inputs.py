@@ -216,6 +216,17 @@ def test_a_softcap_with_a_tiny_temperature(loss, spread):
     assert (got >= 0).all() and np.isfinite(gradient).all()
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("schedule", ["fast", "lean"])
+def test_the_head_with_a_softcap_and_a_tiny_temperature(schedule, dtype):
+    hidden, table = (jnp.asarray(x, dtype) for x in (HIDDEN * 1e4, TABLE))
+    options = {"softcap": 30.0, "temperature": 1e-8}
+    loss = functools.partial(jaxloss.linear_cross_entropy, schedule=schedule, **options)
+    got, gradients = jax.value_and_grad(loss, (0, 1))(hidden, table, LABELS)
+    close(got, oracle.linear(f32(hidden), f32(table), LABELS, **options).loss, 0, 3e9 * 2e-6)
+    assert all(jnp.isfinite(x).all() for x in gradients)
+
+
 def test_saturated_logits_tie_at_any_temperature(loss):
     x = f32([[400, 900, 1e4, 3e3, -1e4, 0]] * 2)
     close(loss(x, [0, 2], softcap=30.0, temperature=1e-8), np.log(4))

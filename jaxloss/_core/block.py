@@ -273,7 +273,7 @@ def block_sums(block: Block, frame: Frame, *, masked: bool) -> Sums:
 
 def find_peak(x: Array, block: Block) -> Peak:
     x, axis = keep(block.real, x, -jnp.inf), block.form.axis
-    column = jnp.argmax(x, axis, keepdims=True).astype(jnp.int32)
+    column = jnp.expand_dims(lax.argmax(x, axis, np.int32), axis)
     return Peak(x.max(axis, keepdims=True).astype(block.dtype), column)
 
 

@@ -10,8 +10,15 @@ from jaxloss._core.mapped import mapped_alike
 
 
 def perturbed(arguments: Any) -> Any:
-    """The wanted leaves among the arguments of a forward rule with `symbolic_zeros`."""
-    return jax.tree.map(lambda x: x.value if x.perturbed else None, arguments)
+    """The wanted leaves among the arguments of a forward rule with `symbolic_zeros`.
+
+    With `jax_remat3`, `jax.checkpoint` calls the rule with every leaf perturbed, integers too.
+    """
+
+    def if_wanted(x: Any) -> Any:
+        return x.value if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) else None
+
+    return jax.tree.map(if_wanted, arguments)
 
 
 def only(wanted: Any, tree: Any) -> Any:

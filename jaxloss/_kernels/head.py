@@ -157,7 +157,7 @@ class Kernel:
             tokens = keep(live, 1 + blocks.columns(live, 0)).max()
         span = None
         if real is not None:
-            first = jnp.argmax(real).astype(jnp.int32)
+            first = lax.argmax(real.ravel(), 0, jnp.int32)
             span = first, first + real.sum(dtype=jnp.int32)
         model = jnp.zeros_like(block.values, factors.hidden.dtype)
         inputs = Request(model, *factors, block.label, block.scale, tokens, span, shift, slopes)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jaxloss
 from jaxloss._schedules.products import Products
@@ -69,3 +70,20 @@ def test_memory_grows_only_as_the_hidden_states_do(function):
     few, many = temporaries(function, 8192), temporaries(function, 81920)
     assert few < 8192 * 16384 * 4 / 3
     assert many - few < 3 * (81920 - 8192) * 64 * 4
+
+
+def loop_conditions(jaxpr):
+    for step in jaxpr.eqns:
+        if step.primitive.name == "while":
+            yield step.params["cond_jaxpr"].out_avals[0].shape
+        for inner in jaxprs_in_params(step.params):
+            yield from loop_conditions(inner)
+
+
+@pytest.mark.parametrize("schedule", ["fast", "lean"])
+def test_mapped_examples_share_their_loops(schedule):
+    """A loop with a condition for each example copies all its state at every step."""
+    hidden, table, _, labels = head_problem((2, 24), 3, 9)
+    loss = functools.partial(jaxloss.linear_cross_entropy, schedule=schedule, chunk_size=8)
+    mapped = jax.vmap(jax.grad(loss, (0, 1)), (0, None, 0))
+    assert set(loop_conditions(jax.make_jaxpr(mapped)(hidden, table, labels).jaxpr)) == {()}

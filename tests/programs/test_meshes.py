@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from tests.helpers import EXPLICIT, cpu_mesh, head_problem, near
+from tests.helpers import AUTO, EXPLICIT, cpu_mesh, head_problem, near
 from tests.programs.test_drawn import AXIS, ON_DEVICES, on_shards
 
 HIDDEN, TABLE, BIAS, LABELS = head_problem((8,), 5, 12)
@@ -45,6 +45,16 @@ def test_each_shard_of_the_classes_has_its_own_cotangent(name, schedule, binder)
     got = jax.value_and_grad(lambda x: mapped(x | others)[0] @ np.float32([1.5, -0.5]))(FLOATS)
     plain = functools.partial(getattr(jaxloss, name), implementation="autodiff")
     jax.tree.map(near, got, jax.value_and_grad(lambda x: plain(**x, **others))(FLOATS))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_the_head_serialises_under_an_ambient_mesh(kind):
+    step = jax.jit(jax.value_and_grad(jaxloss.linear_cross_entropy, (0, 1)))
+    with jax.set_mesh(cpu_mesh((2, 2), kind)):
+        arrays = jax.device_put((HIDDEN, TABLE, LABELS), (P("data"), P("model"), P("data")))
+        exported = jax.export.export(step, platforms=["cpu"])(*arrays)
+        got = jax.export.deserialize(exported.serialize()).call(*arrays)
+        jax.tree.map(near, jax.device_get(got), jax.device_get(step(*arrays)))
 
 
 def head(arrays, **options):

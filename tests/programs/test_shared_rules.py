@@ -156,6 +156,15 @@ def test_the_default_precision_is_read_at_the_call(name):
     assert precisions(around_the_backward_pass) == {False}
 
 
+@every_head
+def test_x64_inside_the_differentiated_function(name):
+    def gradient(function):
+        return jax.jit(jax.grad(lambda hidden: function(hidden, TABLE).sum()))(HIDDEN)
+
+    ours, plain = HEADS[name]
+    near(gradient(jax.enable_x64()(functools.partial(ours, **EXACT))), gradient(plain))
+
+
 @contextlib.contextmanager
 def doubled_matmuls():
     original = lax.dot_general

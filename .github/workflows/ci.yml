@@ -14,8 +14,6 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-        with:
-          fetch-depth: 0  # pip cannot install from the git URL of a shallow clone.
       - uses: actions/setup-python@v5
         with:
           # The last becomes `python3`.

@@ -38,6 +38,16 @@ def _head(tokens: int, classes: int, **options: Any) -> Call:
     return loss, arrays, (_integers(tokens, classes),)
 
 
+def _mapped_head(tokens: int) -> Call:
+    """The matmuls are small, so that any work for each chunk that grows with the tokens shows."""
+
+    def loss(hidden: Array, weight: Array, labels: Array) -> Array:
+        return jax.vmap(jaxloss.linear_cross_entropy, (0, None, 0))(hidden, weight, labels).sum()
+
+    arrays = _normal(2, tokens, 128), _normal(256, 128, scale=0.05, seed=2)
+    return loss, arrays, (_integers(2 * tokens, 256).reshape(2, tokens),)
+
+
 def _one_sequence(size: int) -> Call:
     def loss(x: Array, lengths: Array) -> Array:
         return jnp.square(jaxloss.sequence_softmax(x, lengths=lengths)).sum()
@@ -60,6 +70,7 @@ def _cases(rows: int, classes: int, entries: int) -> Iterator[tuple[str, Callabl
     yield f"head, {rows}† x {_FEATURES} x {classes}", lambda n: _head(rows * n, classes)
     yield "the same, lean", lambda n: _head(rows * n, classes, schedule="lean")
     yield f"head, {rows} x {_FEATURES} x {classes}†", lambda n: _head(rows, classes * n)
+    yield f"head, vmap over 2 x {rows}† x 128 x 256", lambda n: _mapped_head(rows * n)
     yield f"one sequence of {entries}†", lambda n: _one_sequence(entries * n)
     yield f"one segment of {entries}†", lambda n: _segments(entries * n, 1)
 

@@ -11,7 +11,7 @@ import mpmath
 import pytest
 
 from bench import __main__ as cli
-from bench import accuracy, dense, harness, head, ragged, scale
+from bench import accuracy, dense, dispatch, harness, head, ragged, scale
 from bench.cases import Case, Target
 from bench.harness import Contest, Runner, jax_runner, measure
 from bench.report import judge
@@ -125,4 +125,11 @@ def test_the_accuracy_reference_against_mpmath():
 
 def test_the_scaling_report(capsys):
     scale.main(["--size", "tiny"])
-    assert len(re.findall(r"^\| .* \| [\d.]+x \|", capsys.readouterr().out, re.MULTILINE)) == 9
+    assert len(re.findall(r"^\| .* \| [\d.]+x \|", capsys.readouterr().out, re.MULTILINE)) == 10
+
+
+def test_the_dispatch_report(capsys):
+    dispatch.main(["--layers", "1", "--rounds", "1"])
+    assert re.search(
+        r"^\| 7( \| [\d.]+){3} \| (met|MISSED) \|", capsys.readouterr().out, re.MULTILINE
+    )

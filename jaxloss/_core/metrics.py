@@ -24,7 +24,8 @@ class Metrics:
         weight_sum: The summed shares, which a mean divides by unless `normalizer` is given.
         correct: The summed shares of rows whose top class is the label's. Ties go to the
             lowest index, in the input and in soft labels.
-        invalid: The number of rows whose label is out of range and not ignored.
+        invalid: The number of rows whose label is out of range and not ignored, or whose
+            floating mask is neither 0 nor 1.
 
     Examples:
         >>> import jaxloss
@@ -47,7 +48,7 @@ class Metrics:
 
     @property
     def accuracy(self) -> Array:
-        """The share-weighted top-1 accuracy."""
+        """The top-1 accuracy, weighted as the mean is: by `weights` and by `class_weights`."""
         return divide(self.correct, self.weight_sum)
 
     @property

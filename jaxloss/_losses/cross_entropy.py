@@ -44,16 +44,19 @@ def cross_entropy(
         logits: float16, bfloat16, float32 or float64, of any shape. Pass half types as they
             are: arithmetic is at least float32, and a cast would cost a copy.
         labels: Integer class indices, shaped like `logits` without the class axis or with it
-            at size 1; or floating soft labels shaped like `logits`, which need not sum to 1.
+            at size 1; or one-hot or soft labels shaped like `logits`, which may be floating,
+            integer or boolean and need not sum to 1.
         axis: The class axis.
         ignore_index: Rows with this label have loss, share and gradient 0, whatever they hold.
             It may be a real class. None turns it off.
-        mask: False for more rows to ignore. Broadcasts to the batch shape.
-        weights: A factor for each row, of any sign. Broadcasts to the batch shape.
+        mask: Rows where it is False or 0 are ignored, like rows labelled `ignore_index`. It
+            broadcasts to the batch shape. A floating mask must hold only 0 and 1.
+        weights: A factor for each row, of any sign. Broadcasts to the batch shape. If signed
+            weights sum to about 0 or less, as centred advantages do, a mean needs `normalizer`.
         class_weights: A factor for each class, `[C]`. Under `vocab_axis_name`, either all of
             them or this shard's.
         label_smoothing: In `[0, 1]`. May be traced.
-        softcap: A positive bound on the logits. Static.
+        softcap: A positive bound on the logits, or 0 or None for no cap. Static.
         temperature: A positive divisor of the logits. May be traced.
         z_loss: The factor of the squared log-normaliser. May be traced.
         num_classes: The number of real classes on a padded class axis. Later columns get no

@@ -58,8 +58,10 @@ def linear_cross_entropy(
         schedule: `"fast"`, which None picks, forms the gradients in the forward pass: three
             matrix products. `"lean"` forms the logits again in the backward pass: four products
             and the least memory. Results for each token always take `"lean"`.
-        precision: That of the matrix products, as in `jax.lax.dot_general`.
-        preferred_element_type: The type that the logits are rounded to. None keeps float32.
+        precision: That of the matrix products, as in `jax.lax.dot_general`. None takes the
+            `jax.default_matmul_precision` in force at this call, for the backward pass too.
+        preferred_element_type: The type of the logits. None is float32, a narrower type rounds
+            them, and float64 needs x64.
         mesh: The mesh of global arrays, which the axis names then refer to. Without it, they
             refer to an enclosing `shard_map`, and global arrays show their own mesh.
         vocab_axis_name: The mesh axes that split the classes of `weight`.

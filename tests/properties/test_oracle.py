@@ -15,6 +15,7 @@ from tests.properties.dense import dense_calls
 from tests.properties.head import head_calls
 from tests.properties.ragged import ragged_calls
 
+pytestmark = pytest.mark.filterwarnings("ignore:jaxloss.* over a single class")
 LIKELIHOODS, WAYS = ("probs", "log_probs"), ("none", "arrays", "mesh", "shard_map")
 implementations = st.sampled_from([None, "xla", "autodiff"])
 

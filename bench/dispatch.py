@@ -35,7 +35,7 @@ def _training(loss: Callable[[Array, Array], Array], layers: int) -> Runner:
         updates, moments = adam.update(gradients, moments)
         return value, optax.apply_updates(params, updates), moments
 
-    state = [params, adam.init(params)]
+    state: list[Any] = [params, adam.init(params)]
 
     def call() -> Any:
         value, *state[:] = step(*state, x, labels)

@@ -25,7 +25,7 @@ from jaxloss._core.numerics import compute_type, log_probability, tanh, times
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
 
 _FAR_BELOW = -1e30
-SCORE_ERROR = 2.0**-20  # Bounds the relative difference between two roundings of a float32 tanh.
+_TANH_ERROR = 2.0**-20  # Bounds the relative difference between two roundings of a float32 tanh.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +119,15 @@ def shift_for(largest: Array, form: Form) -> Array:
     return jnp.maximum(score(largest, form), jnp.finfo(largest.dtype).min)
 
 
+def is_steep(softcap: float | None, temperature: Array | float | None) -> bool:
+    """Whether `distance_from` may have ties to make. Looking for them costs a kernel up to 20%."""
+    if softcap is None:
+        return False
+    if isinstance(temperature, float | None):
+        return softcap * _TANH_ERROR > (temperature or 1)
+    return True  # A traced temperature can be as small as it likes.
+
+
 def distance_from(shift: Array, scores: Array, scale: Array | None, steep: bool) -> Array:
     """`scores - shift`, where a score within rounding of the shift ties with it, if that matters.
 
@@ -130,7 +139,7 @@ def distance_from(shift: Array, scores: Array, scale: Array | None, steep: bool)
     distance = scores - shift
     if scale is None or not steep:
         return distance
-    error = abs(shift) * (SCORE_ERROR if distance.dtype == np.float32 else SCORE_ERROR * 2.0**-29)
+    error = abs(shift) * (_TANH_ERROR if distance.dtype == np.float32 else _TANH_ERROR * 2.0**-29)
     tied = abs(distance) < keep(error * scale > 1, error)
     return distance - lax.stop_gradient(keep(tied, distance))
 

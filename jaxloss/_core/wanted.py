@@ -37,16 +37,17 @@ def save_wanted(wanted: Any, inputs: Any, result: Any) -> Any:
     A cached `jit` shares one `custom_vjp` between all its callers. JAX traces the forward rule
     once for each set of perturbed inputs, but remembers the residuals' tree, and their axes under
     `vmap`, from the latest trace only. A backward pass would read its residuals by the layout of
-    another call. So each leaf of `inputs` gets an array, which is empty and boolean if it is not
-    wanted, and all are mapped whenever the rule's `result` is.
+    another call. So each leaf of `inputs` gets an array, which is a boolean scalar if it is not
+    wanted, and all are mapped whenever the rule's `result` is. (An empty array that leaves a
+    `shard_map` can crash the compiler of JAX 0.11.2.)
     """
-    absent = jax.tree.map(lambda _: jnp.zeros(0, bool), inputs)
+    absent = jax.tree.map(lambda _: jnp.zeros((), bool), inputs)
     return mapped_alike((filled(wanted, absent), result))[0]
 
 
 def save_flags(wanted: Any, inputs: Any) -> Any:
     """As `save_wanted`, if only the places of the wanted leaves matter."""
-    return save_wanted(jax.tree.map(lambda _: jnp.zeros(0), wanted), inputs, None)
+    return save_wanted(jax.tree.map(lambda _: jnp.zeros(()), wanted), inputs, None)
 
 
 def load_wanted(saved: Any) -> Any:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxloss._core import checks, targets
-from jaxloss._core.block import Kind
+from jaxloss._core.block import Kind, is_steep
 from jaxloss._core.checks import ArrayInput, Scalar
 from jaxloss._core.mesh import (
     Axes,
@@ -55,6 +55,7 @@ class Plan:
     classes: int  # Real classes, over all shards.
     ignore_index: int | None
     softcap: float | None
+    steep: bool  # As in `Form`.
     reduction: str
     return_softmax: bool
     return_metrics: bool
@@ -107,6 +108,7 @@ def prepare(
         checks.scalar("z_loss", z_loss, off=0),
         checks.scalar("normalizer", normalizer),
     )
+    steep = is_steep(softcap, scalars.temperature)
     scalars = Scalars._make(map(checks.past_the_guard, scalars))
     vocab_axes = bound_axes("vocab_axis_name", vocab_axis_name)
     batch_axes = bound_axes("batch_axis_name", batch_axis_name)
@@ -151,6 +153,7 @@ def prepare(
         classes,
         ignore_index,
         softcap,
+        steep,
         reduction,
         bool(return_softmax),
         bool(return_metrics),

@@ -82,13 +82,6 @@ def scale_of(scalars: Scalars, plan: Plan, dtype: Any) -> Array | None:
     return scale if scalars.temperature is None else scale / scalars.temperature
 
 
-def _is_steep(scalars: Scalars, plan: Plan) -> bool:
-    """Whether the scale can exceed the inverse of a soft-capped score's rounding error."""
-    if plan.softcap is None:
-        return False
-    return scalars.temperature is not None or plan.softcap * blocks.SCORE_ERROR > 1
-
-
 def merge_rows(
     frame: Frame,
     sums: Sums,
@@ -98,8 +91,8 @@ def merge_rows(
     stacked: bool = False,
 ) -> tuple[Frame, Sums]:
     """`merge`, over the shards of the classes."""
-    scale, steep = scale_of(scalars, plan, frame.shift.dtype), _is_steep(scalars, plan)
-    return merge(frame, sums, scale, first, plan.vocab_axes, steep=steep, stacked=stacked)
+    scale = scale_of(scalars, plan, frame.shift.dtype)
+    return merge(frame, sums, scale, first, plan.vocab_axes, steep=plan.steep, stacked=stacked)
 
 
 def make_block(
@@ -114,7 +107,7 @@ def make_block(
         peaks=plan.return_metrics,
         softmax=plan.return_softmax,
         moment=plan.return_entropy,
-        steep=_is_steep(scalars, plan),
+        steep=plan.steep,
     )
     scale = scale_of(scalars, plan, values.dtype)
     return Block(

@@ -201,8 +201,10 @@ def _over_tokens(
     else:
         state = lax.fori_loop(jnp.zeros_like(longest), longest, step, (found, total))
     found, total = refusing_reverse_mode(state)
-    # An empty chunk gives zeros only if the parameters are finite.
-    return found, _Gradients(total.by_token, *jax.tree.map(lambda x: keep(count > 0, x), total[1:]))
+    # An empty chunk gives zeros only if the parameters are finite. With +0, XLA would reuse the
+    # zeros that the sums start from, and so hold a second array of the weight's size.
+    summed = jax.tree.map(lambda x: keep(count > 0, x, -0.0), total[1:])
+    return found, _Gradients(total.by_token, *summed)
 
 
 def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state: Any) -> Any:

@@ -87,9 +87,12 @@ class Products:
     def _dot(self, a: Array, over_a: int, b: Array, over_b: int, result: np.dtype) -> Array:
         # Not `dot_general`, which quantisation libraries replace while a model runs. Their version
         # would reach only the matmuls traced just then, and stay in the cache for later calls.
+        a, b = a.astype(self.dtype), b.astype(self.dtype)
+        if result == np.float64:  # A GPU would multiply in the operands' type, and then widen.
+            a, b = a.astype(result), b.astype(result)
         return lax.dot(
-            a.astype(self.dtype),
-            b.astype(self.dtype),
+            a,
+            b,
             dimension_numbers=(((over_a,), (over_b,)), ((), ())),
             precision=self.precision,
             preferred_element_type=result,

@@ -145,7 +145,7 @@ def _summing_forward(work: Work, tiling: Tiling, *arguments: Any) -> Any:
     outputs, notes, gradients = run_pass(work, tiling, operands, masks, wanted)
     total = _for_each_shard(work, outputs).sum()
     # They stay unrounded until the cotangent, which holds any loss scale, has multiplied them.
-    types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), (0,)), operands)
+    types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), ()), operands)
     return (total, notes), (save_wanted(gradients, operands, total), types, masks)
 
 

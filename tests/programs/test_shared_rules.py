@@ -197,6 +197,9 @@ def test_grad_of_grad_names_the_fix(name):
     assert jax.eval_shape(jax.grad(functools.partial(penalty, implementation="autodiff")), HIDDEN)
 
 
+@pytest.mark.xfail(
+    jax.config.values.get("jax_custom_vjp3", False), reason="JAX raises its own error first"
+)
 @pytest.mark.parametrize("name", [*HEADS, "logits"])
 def test_forward_mode_names_the_fix(name):
     def function(hidden):

@@ -60,6 +60,22 @@ def test_one_hot_labels_of_any_type(name, axis, dtype):
     jax.tree.map(close, jax.jit(jax.value_and_grad(loss))(x, one_hot), want)
 
 
+def test_negative_integers_are_no_one_hot_labels():
+    labels = np.eye(5, dtype=np.int32)[Y]
+    labels[2] = -100
+    with pytest.raises(ValueError, match=r"row \(2,\) has a negative entry"):
+        jaxloss.cross_entropy(X, labels)
+    assert have_nan(*jax.jit(jax.value_and_grad(jaxloss.cross_entropy))(X, labels))
+    mask = np.arange(6) != 2
+    close(jaxloss.cross_entropy(X, labels, mask=mask), jaxloss.cross_entropy(X, Y, mask=mask))
+
+
+def test_a_bad_mask_spoils_the_entropy_too():
+    both = jax.jit(functools.partial(jaxloss.linear_log_probs, return_entropy=True))
+    for result in both(HIDDEN, TABLE, Y, mask=f32([1, 0.5, 1, 0, 1, 1])):
+        assert np.flatnonzero(np.isnan(result)).tolist() == [1]
+
+
 def test_counts_as_labels_keep_their_digits_beside_bfloat16(loss):
     x, counts = X.astype(jnp.bfloat16), np.arange(30).reshape(6, 5) * 257
     close(loss(x, counts), oracle.dense(x, f32(counts)).loss)

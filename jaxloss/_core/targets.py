@@ -1,5 +1,6 @@
 """Labels, masks and row weights: which rows count, and which are invalid."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxloss._core import checks
 from jaxloss._core.block import keep
 from jaxloss._core.faults import reported
 from jaxloss._core.layout import follow
+from jaxloss._core.numerics import poison
 from jaxloss._core.reduction import CANCELLING, cancels
 
 
@@ -80,6 +82,25 @@ def check_label_range(
             f"({bad.sum()} of {bad.size} are out of range); "
             f"to skip such rows, pass mask= or set ignore_index (now {ignore_index})"
         )
+
+
+def check_counts(labels: Any, mask: Any, axis: int) -> None:
+    """Raises for a negative entry in a kept row of integer labels shaped like the input."""
+    values, kept = checks.concrete(labels), True if mask is None else checks.concrete(mask)
+    if values is None or kept is None:
+        return
+    if (bad := np.asarray((values < 0).any(axis) & (kept != 0))).any():
+        raise ValueError(
+            f"integer labels shaped like the input, {values.shape}, are one-hot labels or counts, "
+            f"but row {checks.first_position(bad)} has a negative entry; class indices have no "
+            "class axis, and rows of one-hot labels are ignored by mask="
+        )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def counts_as_floats(labels: Array, dtype: np.dtype) -> Array:
+    """Integer or boolean soft labels as floats, with NaN for a negative one."""
+    return poison(floats := labels.astype(dtype), floats < 0)
 
 
 def check_denominator(

@@ -35,7 +35,8 @@ def log_probs(shard: Shard) -> tuple[tuple[Array, Array | None], None]:
     targets, entropies = shard.targets, None
     if shard.plan.return_entropy:
         scale = scale_of(shard.scalars, shard.plan, row.loss.dtype)
-        entropies = keep(targets.kept, poison(entropy(sums, row, scale), targets.kept & row.void))
+        bad = targets.invalid | (targets.kept & row.void)
+        entropies = keep(targets.kept, poison(entropy(sums, row, scale), bad))
     return (0 - weigh(row, frame, targets, by_class=False).loss, entropies), None
 
 

@@ -137,7 +137,7 @@ def prepare(
     if ignore_index is not None:
         ignore_index = checks.static_int("ignore_index", ignore_index)
     if head is None or labels is not None:
-        labels = _as_labels(labels, shape, axis, values.dtype)
+        labels = _as_labels(labels, mask, shape, axis, values.dtype)
         labels, ignore_index = _check_labels(labels, kind, shape, axis, classes, mask, ignore_index)
     if reduction == "mean" and normalizer is None and weights is not None:
         by_class = None if vocab_axes else class_weights
@@ -166,7 +166,9 @@ def prepare(
     return jax.tree.map(without_reductions, inputs), plan
 
 
-def _as_labels(labels: ArrayInput, shape: tuple[int, ...], axis: int, input_type: Any) -> Any:
+def _as_labels(
+    labels: ArrayInput, mask: Any, shape: tuple[int, ...], axis: int, input_type: Any
+) -> Any:
     """Class indices as integers, and one-hot or soft labels as floats."""
     if isinstance(labels, list | tuple) and not labels and shape[:axis] + shape[axis + 1 :] == (0,):
         return np.zeros(0, np.int32)
@@ -174,7 +176,8 @@ def _as_labels(labels: ArrayInput, shape: tuple[int, ...], axis: int, input_type
     # With a single column, integers of the input's shape are class indices.
     whole_rows = labels.shape == shape and shape[axis] > 1
     if whole_rows and (checks.is_integer(labels) or labels.dtype == bool):
-        return labels.astype(compute_type(input_type))
+        targets.check_counts(labels, mask, axis)
+        return targets.counts_as_floats(labels, compute_type(input_type))
     return labels
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -63,15 +64,9 @@ def softmax_cross_entropy_with_integer_labels(
                 f"that of the logits without axis={axis}"
             )
         labels = labels.reshape(*labels.shape[:at], 1, *labels.shape[at:])
-        logits, labels, where = _broadcast(logits, labels, where, at)
-        # Labels out of range are ignored, and the loss of a large one is then made NaN.
-        last = min(max(logits.shape[at] - 1, 0), jnp.iinfo(labels.dtype).max)
-        too_large = labels > labels.dtype.type(last)
-        labels = jnp.where(too_large | (labels < 0), -1, labels.astype(np.int32))
-        loss = in_both_modes(functools.partial(_of_indices, at), logits, labels, where)
-        if where is not None:
-            too_large = too_large & where.any(at, keepdims=True)
-    return jnp.where(too_large.squeeze(at), jnp.nan, loss).astype(jnp.result_type(logits))
+        if isinstance(labels, np.ndarray):  # JAX would wrap 64-bit labels into range.
+            labels = np.clip(labels.astype(float), -1, np.iinfo(np.int32).max).astype(np.int32)
+        return _of_any_integers(at, *_broadcast(logits, labels, where, at))
 
 
 def softmax_cross_entropy(
@@ -149,6 +144,18 @@ def _of_soft(axis: int, logits: Any, labels: Any, where: Any) -> Array:
         logits, labels = jnp.where(where, logits, -jnp.inf), jnp.where(where, labels, 0)
         where = where.any(axis, keepdims=True)
     return jaxloss.cross_entropy(logits, labels, axis=axis, mask=where, reduction="none")
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _of_any_integers(axis: int, logits: Array, labels: Array, where: Array | None) -> Array:
+    """Labels out of range are ignored, and the loss of a large one is then made NaN."""
+    last = min(max(logits.shape[axis] - 1, 0), jnp.iinfo(labels.dtype).max)
+    too_large = labels > labels.dtype.type(last)
+    labels = jnp.where(too_large | (labels < 0), -1, labels.astype(np.int32))
+    loss = in_both_modes(functools.partial(_of_indices, axis), logits, labels, where)
+    if where is not None:
+        too_large = too_large & where.any(axis, keepdims=True)
+    return jnp.where(too_large.squeeze(axis), jnp.nan, loss).astype(logits.dtype)
 
 
 def _of_indices(axis: int, logits: Any, labels: Any, where: Any) -> Array:

@@ -1,5 +1,6 @@
 """The methods that the NNX and Linen heads share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -197,9 +198,10 @@ class Head:
         if matmul:
             if on_mesh.pop("mesh") is None:  # Global logits show their own layout.
                 options |= on_mesh
-            if self.implementation in ("xla", "autodiff"):
+            if self.implementation != "mosaic_gpu":  # That names the head's kernel.
                 options["implementation"] = self.implementation
-            return Call(hidden, array, {}, options, _add_bias(matmul(), bias))
+            logits = _add_bias(_overrides.on_finite_rows(matmul, hidden), bias)
+            return Call(hidden, array, {}, options, logits)
 
         dtype = weight.dtype if self.dtype is None else self.dtype
         if dtype is None:
@@ -226,14 +228,14 @@ class Head:
 
     def _overridden_matmul(
         self, hidden: Array, embedding: Any, weight: Weight, bias: Array | None, **placed: Any
-    ) -> Callable[[], Array] | None:
+    ) -> Callable[[Array], Array] | None:
         """The matmul of the layer that the head replaces, unless that is a plain one."""
         if weight.dot_general not in (None, lax.dot_general):
-            return lambda: self._dense(hidden, weight, bias, **placed)
+            return lambda hidden: self._dense(hidden, weight, bias, **placed)
         name, attends = type(self).__name__, hasattr(embedding, "attend")
         layer = embedding if attends else self
 
-        def matmul(layer: Any) -> Array:
+        def matmul(layer: Any, hidden: Array = hidden) -> Array:
             if attends:
                 return layer.attend(hidden, **placed)
             return layer._dense(hidden, weight, bias, **placed)
@@ -246,7 +248,7 @@ class Head:
             _overrides.log_unfused(name, reason, "leave it out of that library's rules")
         else:
             return None
-        return lambda: matmul(layer)
+        return functools.partial(matmul, layer)
 
     def _check_sizes(
         self, hidden: Array, weight: Array, classes: int, bound: tuple[str, ...]

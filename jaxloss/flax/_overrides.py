@@ -18,34 +18,46 @@ from jax import Array, lax
 import jaxloss
 
 _PLAIN_ATTENDS = (nn.Embed.attend, nnx.Embed.attend)
-_KEEP_VALUES = ("transpose", "pvary", "reshard")
+_PLAIN_PROMOTIONS = (None, nn.dtypes.promote_dtype, nnx.nn.dtypes.promote_dtype)
+_KEEP_VALUES = ("transpose", "pvary", "reshard", "sharding_constraint")
 
 
 def has_own_attend(embedding: Any) -> bool:
-    attend = getattr(embedding, "attend", None)
-    return attend is not None and getattr(attend, "__func__", attend) not in _PLAIN_ATTENDS
+    """Whether it replaces Flax's `attend`, or the `promote_dtype` that `attend` applies."""
+    if (attend := getattr(embedding, "attend", None)) is None:
+        return False
+    return (
+        getattr(attend, "__func__", attend) not in _PLAIN_ATTENDS
+        or getattr(embedding, "promote_dtype", None) not in _PLAIN_PROMOTIONS
+    )
 
 
 def is_intercepted(matmul: Callable[[Any], Array], module: Any) -> bool:
-    """Whether a library such as Qwix, which patches `lax.dot_general`, changes `matmul(module)`.
+    """Whether `nn.intercept_methods` or Qwix's patched `dot_general` changes `matmul(module)`.
 
-    The patch is in place for a whole model, and applies to some of its layers. So the matmul is
+    Either is in place for a whole model, and applies to some of its layers. So the matmul is
     traced to see what becomes of it. The library may create parameters or update statistics
     meanwhile, and gets a copy of the module for that.
     """
     code = getattr(lax.dot_general, "__code__", None)
-    if code is not None and code.co_filename == lax.dot.__code__.co_filename:
+    patched = code is None or code.co_filename != lax.dot.__code__.co_filename
+    # Flax has no public way to ask for the interceptors.
+    interceptors = getattr(nn.module, "_global_interceptor_stack", ())
+    if not (patched or (interceptors and isinstance(module, nn.Embed))):
         return False
 
     def trace_linen(copy: Any) -> Any:
         copy.scope.rng_counters = dict(copy.scope.rng_counters)  # Leaves the module's keys undrawn.
         return jax.make_jaxpr(lambda: matmul(copy))()
 
-    if isinstance(module, nn.Module):
-        on_a_copy: Any = nn.map_variables(trace_linen, trans_out_fn=lambda _: {}, mutable=True)
-        jaxpr = on_a_copy(module)
-    else:
-        jaxpr = jax.make_jaxpr(lambda: matmul(nnx.clone(module)))()
+    try:
+        if isinstance(module, nn.Module):
+            on_a_copy: Any = nn.map_variables(trace_linen, trans_out_fn=lambda _: {}, mutable=True)
+            jaxpr = on_a_copy(module)
+        else:
+            jaxpr = jax.make_jaxpr(lambda: matmul(nnx.clone(module)))()
+    except Exception:  # The real call then works, or raises, as the replaced layer's would.
+        return True
     dtype = jaxpr.out_avals[0].dtype
     steps = [
         step.primitive.name
@@ -57,6 +69,17 @@ def is_intercepted(matmul: Callable[[Any], Array], module: Any) -> bool:
 
 def _is_cast_to(dtype: Any, step: Any) -> bool:
     return step.primitive.name == "convert_element_type" and step.params["new_dtype"] == dtype
+
+
+def on_finite_rows(matmul: Callable[[Array], Array], hidden: Array) -> Array:
+    """`matmul(hidden)`, where a row with NaN or infinity spoils no gradient if the loss ignores it.
+
+    Its zero cotangent times NaN would be NaN in the weight's gradient. So the matmul gets zeros in
+    that row, and the NaN is added afterwards.
+    """
+    nan_or_zero = lax.stop_gradient(hidden * 0).sum(-1, keepdims=True)
+    logits = matmul(jnp.where(nan_or_zero == 0, hidden, 0))
+    return logits + nan_or_zero.astype(logits.dtype)
 
 
 def wide_type(x: Array) -> Any:

@@ -234,6 +234,13 @@ def test_the_backward_pass_is_jaxloss_own():
     close(gradient(integer), gradient(jaxloss.cross_entropy), rtol=0, atol=0)
 
 
+def test_an_eager_call_under_the_transfer_guard():
+    logits, labels = jnp.zeros((2, 4)), jnp.array([-1, 3])
+    with jax.transfer_guard("disallow"):
+        losses = ours.softmax_cross_entropy_with_integer_labels(logits, labels)
+    close(losses, [0, np.log(4)])
+
+
 def test_eager_calls_compile_once(caplog):
     x, y = problem((3, 7))
     step = jax.grad(lambda x: integer(x, y).sum())

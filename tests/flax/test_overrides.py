@@ -78,6 +78,55 @@ def test_an_attend_of_its_own(kind, caplog):
     assert caplog.text.count("Scaled has an attend of its own") == 1
 
 
+@pytest.mark.parametrize("kind", ["nnx", "linen"])
+def test_a_promote_dtype_of_its_own(kind):
+    def quantised(arrays, **_):
+        return [jnp.round(x * 2) / 2 for x in arrays]
+
+    if kind == "nnx":
+        embed = nnx.Embed(12, 4, promote_dtype=quantised, rngs=nnx.Rngs(0))
+        head = CrossEntropyHead(4, 12, tied=True)
+    else:
+        embed = nn.Embed(12, 4, promote_dtype=lambda *arrays, **_: quantised(arrays))
+        embed = embed.bind({"params": {"embedding": TABLE}})
+        head = LinenCrossEntropyHead(12, tied=True).bind({})
+    close(head.logits(HIDDEN, embedding=embed), embed.attend(HIDDEN))
+
+
+@pytest.mark.parametrize("method", ["attend", "__call__"])
+def test_an_interceptor_unfuses_the_head_only_if_it_changes_attend(method):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, hidden):
+            embed = nn.Embed(12, 4, name="table")
+            return LinenCrossEntropyHead(12, tied=True)(hidden, LABELS, embedding=embed)
+
+    def triple(call, args, keywords, context):
+        chosen = context.module.name == "table" and context.method_name == method
+        return 3 * call(*args, **keywords) if chosen else call(*args, **keywords)
+
+    loss = functools.partial(Model().apply, {"params": {"table": {"embedding": TABLE}}})
+    with nn.intercept_methods(triple):
+        want = oracle.linear(HIDDEN, TABLE * (3 if method == "attend" else 1), LABELS).loss
+        close(loss(HIDDEN), want)
+        assert ("while" in str(jax.make_jaxpr(loss)(HIDDEN))) == (method != "attend")
+
+
+def test_nan_in_an_ignored_row_of_an_unfused_head():
+    def gradient(hidden):
+        def loss(kernel):
+            head = nnx_head({"kernel": kernel, "bias": BIAS}, 4, 12, dot_general=rounded)
+            return head(hidden, abs(LABELS) % 10, mask=np.arange(5) != 1)
+
+        return jax.grad(loss)(TABLE.T)
+
+    def spoilt(token):
+        return jnp.asarray(HIDDEN).at[0, token, 0].set(np.nan)
+
+    close(gradient(spoilt(1)), gradient(HIDDEN))
+    assert np.isnan(gradient(spoilt(0))).any()
+
+
 @pytest.mark.parametrize("factor", [None, 2])
 def test_a_patch_unfuses_the_head_only_if_it_changes_the_matmul(factor, monkeypatch):
     head, original = nnx_head({"kernel": TABLE.T, "bias": BIAS}, 4, 12), lax.dot_general

@@ -74,6 +74,13 @@ def test_a_rule_that_covers_the_head(step, name, tied):
     close(later(parameters), plain[0])
 
 
+@pytest.mark.parametrize("step", [linen_step, nnx_step])
+def test_an_eager_tied_head_under_lora(step):
+    """Qwix treats a traced table unlike a concrete one, so tracing the matmul can fail."""
+    (ours, parameters), (plain, _) = (step(x, True, provider("lora", ".*")) for x in ({}, None))
+    close(ours(parameters), plain(parameters))
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("step", [linen_step, nnx_step])
 def test_a_head_that_no_rule_covers_stays_fused(step, tied):

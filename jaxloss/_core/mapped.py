@@ -17,24 +17,30 @@ AxisSizes: TypeAlias = tuple[tuple[str, int], ...]
 _alike = identity_primitive("mapped_alike")
 
 
-def mapped_alike(tree: Tree, axes: Axes = ()) -> Tree:
-    """`tree`. A `vmap` that maps any leaf, or is named in `axes`, maps all of them along axis 0."""
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, _alike.bind(*leaves, axes=axes))
+def mapped_alike(results: Tree, inputs: Any, axes: Axes = ()) -> Tree:
+    """`results`, all mapped along axis 0 by a `vmap` that maps any argument or is named in `axes`.
+
+    JAX maps a `custom_vjp` and its forward rule apart, and assumes without a check that their
+    results come out mapped alike. Two ways to compute a value need not depend on the same inputs,
+    so both pass their results through here.
+    """
+    leaves, structure = jax.tree.flatten(results)
+    operands = _alike.bind(*leaves, *jax.tree.leaves(inputs), count=len(leaves), axes=axes)
+    return jax.tree.unflatten(structure, operands[: len(leaves)])
 
 
-def _map_all(axis: Any, operands: Any, dimensions: Any, *, axes: Axes) -> tuple[list[Array], Any]:
-    if axis.name not in axes and all(at is None for at in dimensions):
-        return _alike.bind(*operands, axes=axes), dimensions
-    operands = [
-        batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis)
-        for x, at in zip(operands, dimensions, strict=True)
-    ]
-    return _alike.bind(*operands, axes=axes), [0] * len(operands)
+def _map_all(axis: Any, operands: Any, dimensions: Any, *, count: int, axes: Axes) -> Any:
+    if axis.name in axes or any(at is not None for at in dimensions):
+        results = [
+            batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis)
+            for x, at in zip(operands[:count], dimensions[:count], strict=True)
+        ]
+        operands, dimensions = [*results, *operands[count:]], [*[0] * count, *dimensions[count:]]
+    return _alike.bind(*operands, count=count, axes=axes), dimensions
 
 
 batching.fancy_primitive_batchers[_alike] = _map_all
-ad.primitive_jvps[_alike] = lambda primals, tangents, axes: (list(primals), list(tangents))
+ad.primitive_jvps[_alike] = lambda primals, tangents, **_: (list(primals), list(tangents))
 
 
 def vmap_axis_sizes(axes: Axes) -> AxisSizes:
@@ -44,9 +50,9 @@ def vmap_axis_sizes(axes: Axes) -> AxisSizes:
 
 
 def with_axes_bound(function: Callable[..., Tree], sizes: AxisSizes) -> Callable[..., Tree]:
-    """`function`, for a backward pass that has collectives in a loop.
+    """`function`, for a derivative rule that has collectives in a loop.
 
-    Under `grad` of `vmap`, the backward pass is mapped too, but it is traced after the `vmap` has
+    Under `grad` of `vmap` the rule is mapped too, but it can be traced after the `vmap` has
     returned and its axis name is gone. So it is traced here with the name, into one `jit` call.
     """
 

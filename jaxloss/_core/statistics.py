@@ -14,6 +14,7 @@ from jaxloss._core.block import Block, Frame, Sums, keep
 from jaxloss._core.borrow import borrow_derivative
 from jaxloss._core.gpu import gradient, sweep
 from jaxloss._core.layout import Parts, follow, shown_layout
+from jaxloss._core.mapped import mapped_alike
 from jaxloss._core.mesh import vary_alike
 from jaxloss._core.numerics import poison
 from jaxloss._core.refusals import refusing_forward_mode
@@ -124,13 +125,13 @@ def _definition(parts: Parts, frame: Frame, block: Block) -> Sums:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _with_vjp(parts: Parts, block: Block, frame: Frame, sums: Sums) -> Sums:
     """Returns `sums`, differentiated as `block_sums` is. Only the inputs are saved."""
-    return sums
+    return mapped_alike(sums, (block, frame))
 
 
 def _forward(parts: Parts, block: Block, frame: Frame, sums: Sums) -> tuple[Sums, Any]:
     # Second derivatives differentiate this rule, where the sums would look constant.
     sums = borrow_derivative(sums, functools.partial(_definition, parts), frame, block)
-    return sums, (block, frame)
+    return mapped_alike(sums, (block, frame)), (block, frame)
 
 
 def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, None]:

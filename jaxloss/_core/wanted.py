@@ -42,7 +42,7 @@ def save_wanted(wanted: Any, inputs: Any, result: Any) -> Any:
     `shard_map` can crash the compiler of JAX 0.11.2.)
     """
     absent = jax.tree.map(lambda _: jnp.zeros((), bool), inputs)
-    return mapped_alike((filled(wanted, absent), result))[0]
+    return mapped_alike(filled(wanted, absent), result)
 
 
 def save_flags(wanted: Any, inputs: Any) -> Any:

@@ -19,6 +19,7 @@ from jaxloss._core import checks, statistics
 from jaxloss._core.block import Block, Frame, Sums, keep, widened, with_pivot
 from jaxloss._core.borrow import borrow_derivative
 from jaxloss._core.layout import mesh_of, on_mesh, shown_layout
+from jaxloss._core.mapped import mapped_alike
 from jaxloss._core.mesh import sum_as, vary_alike
 from jaxloss._core.reduction import reduce_rows
 from jaxloss._core.refusals import refusing_forward_mode
@@ -59,12 +60,13 @@ def loss_on_logits(inputs: Inputs, plan: Plan) -> Any:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _loss(plan: Plan, inputs: Inputs) -> Any:
-    return dense_loss(inputs, plan)
+    return mapped_alike(dense_loss(inputs, plan), inputs)
 
 
 def _forward(plan: Plan, given: Any) -> tuple[Any, Any]:
     inputs, wanted = custom_vjp_primal_tree_values(given), perturbed(given)
     result, (frame, sums, early) = _measure(plan, inputs, wanted.values is not None)
+    result = mapped_alike(result, inputs)
     early = save_wanted(early, inputs.values, result)
     return result, (inputs, save_flags(wanted, inputs), frame, sums, early)
 

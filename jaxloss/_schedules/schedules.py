@@ -46,7 +46,10 @@ def summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any
     It forms them for a cotangent of 1 on every shard of the classes, and the collectives of `work`
     mix those. So the backward pass can scale them only by a cotangent that all shards have.
     """
-    total, notes = _summing(work, tiling, *_arguments(tiling, operands, masks))
+    sizes = vmap_axis_sizes(work.axes)
+    total, notes = _summing(sizes, work, tiling, *_arguments(tiling, operands, masks))
+    if sizes:  # The notes are equal on all shards, which `vmap` no longer knows.
+        notes = lax.pmax(lax.stop_gradient(notes), tuple(dict(sizes)))
     return share_cotangent(total, work.axes), notes
 
 
@@ -57,19 +60,24 @@ def _arguments(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operan
     return refusing_forward_mode(operands), masks, given
 
 
-def _evaluate(work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any) -> Any:
-    """The outputs and notes alone."""
-    outputs, notes, _ = run_pass(work, tiling.alone or tiling, *(given or (operands, masks)))
-    return _for_each_shard(work, outputs), notes
+def _pass(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
+    """`run_pass`, with results that a rule can return under `vmap`.
 
-
-def _for_each_shard(work: Work, outputs: Any) -> Any:
-    """Keeps the shards' cotangents apart where a named `vmap` splits the classes.
-
-    The result of its `psum` is not mapped, so a rule would get the sum of all shards' cotangents,
-    which the transposed `psum` in the rule would then count once for each shard.
+    A named `vmap` that splits the classes maps them too. The result of its `psum` is not mapped, so
+    a rule would get the sum of all shards' cotangents, which the transposed `psum` in the rule
+    would then count once for each shard.
     """
-    return mapped_alike(outputs, work.axes) if work.axes else outputs
+    *results, gradients = with_axes_bound(functools.partial(run_pass, work, tiling), sizes)(
+        *arguments
+    )
+    return *mapped_alike(results, arguments[:2], work.axes), gradients
+
+
+def _evaluate(
+    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any
+) -> Any:
+    """The outputs and notes alone."""
+    return _pass(sizes, work, tiling.alone or tiling, *(given or (operands, masks)))[:2]
 
 
 def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks]:
@@ -102,7 +110,7 @@ def _instantiate(cotangent: Any) -> Any:
 
 def _recomputing_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
     operands, masks, given, wanted = _unwrap(*arguments)
-    outputs, notes = _evaluate(work, tiling, operands, masks, given)
+    outputs, notes = _evaluate(sizes, work, tiling, operands, masks, given)
 
     def in_strips(operands: Operands, masks: Masks, notes: Any) -> Any:
         found = run_pass(work, tiling, operands, masks, notes=notes)[0]
@@ -119,37 +127,34 @@ def _recomputing_backward(
     operands, masks, flags, notes = saved
     wanted = only(load_wanted(flags), operands)
     cotangent = jax.tree.map(_instantiate, cotangents[0])
-    backward = with_axes_bound(functools.partial(run_pass, work, tiling), sizes)
-    gradients = backward(operands, masks, wanted, cotangent, notes)[2]
+    gradients = _pass(sizes, work, tiling, operands, masks, wanted, cotangent, notes)[2]
     return jax.tree.map(sum_as, gradients, only(gradients, wanted)), None, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _recomputing(
-    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any
-) -> Any:
-    return _evaluate(work, tiling, operands, masks, given)
-
-
+_recomputing = jax.custom_vjp(_evaluate, nondiff_argnums=(0, 1, 2))
 _recomputing.defvjp(_recomputing_forward, _recomputing_backward, symbolic_zeros=True)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any) -> Any:
-    outputs, notes = _evaluate(work, tiling, operands, masks, given)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _summing(
+    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any
+) -> Any:
+    outputs, notes = _evaluate(sizes, work, tiling, operands, masks, given)
     return outputs.sum(), notes
 
 
-def _summing_forward(work: Work, tiling: Tiling, *arguments: Any) -> Any:
+def _summing_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
     operands, masks, _, wanted = _unwrap(*arguments)
-    outputs, notes, gradients = run_pass(work, tiling, operands, masks, wanted)
-    total = _for_each_shard(work, outputs).sum()
+    outputs, notes, gradients = _pass(sizes, work, tiling, operands, masks, wanted)
+    total = outputs.sum()
     # They stay unrounded until the cotangent, which holds any loss scale, has multiplied them.
     types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), ()), operands)
     return (total, notes), (save_wanted(gradients, operands, total), types, masks)
 
 
-def _summing_backward(work: Work, tiling: Tiling, saved: Any, cotangents: Any) -> Any:
+def _summing_backward(
+    sizes: AxisSizes, work: Work, tiling: Tiling, saved: Any, cotangents: Any
+) -> Any:
     gradients, types, masks = saved
     gradients = _scaled(load_wanted(gradients), _instantiate(cotangents[0]), masks, tiling)
     return jax.tree.map(sum_as, gradients, only(gradients, types)), None, None

@@ -27,19 +27,25 @@ HEADS = ("linear_cross_entropy", "linear_log_probs", "linear_distillation_loss")
 WITH_KERNELS = (*HEADS[:2], "cross_entropy", "sequence_softmax")
 
 
-def two_examples(arrays):
-    return arrays | {"hidden": jnp.stack([arrays["hidden"], arrays["hidden"] / 2])}
+def vmapped(function, key):
+    """`function` on two examples, which differ in one array and share the others."""
+    return lambda a: jax.vmap(lambda x: function(a | {key: x}))(jnp.stack([a[key], a[key] / 2]))
 
 
-def vmapped(function):
-    return lambda a: jax.vmap(lambda x: function(a | {"hidden": x}))(two_examples(a)["hidden"])
+def scanned(function, key):
+    return lambda a: lax.map(lambda x: function(a | {key: x}), jnp.stack([a[key], a[key] / 2]))
 
 
-def scanned(function):
-    return lambda a: lax.map(lambda x: function(a | {"hidden": x}), two_examples(a)["hidden"])
+def transformed(function, name, key):
+    over_examples = {"vmap": vmapped, "scan": scanned}
+    return (
+        over_examples[name](function, key)
+        if name in over_examples
+        else getattr(jax, name)(function)
+    )
 
 
-TRANSFORMS = (jax.jit, jax.checkpoint, vmapped, scanned)
+TRANSFORMS = ("jit", "checkpoint", "vmap", "scan")
 
 
 def on_shards(function, binder, split):
@@ -92,9 +98,10 @@ def draw_function(draw, name, binder, keyword, dtype, **options):
     if keyword:
         ours = on_shards(ours, binder, SPLIT[keyword])
     transforms = [] if binder == "pmap" else draw.choices(TRANSFORMS, k=draw.randrange(3))
+    transforms = [(name, draw.choice(FLOATS)) for name in transforms]
     for transform in transforms:
-        ours, plain = transform(ours), transform(plain)
-    return ours, plain, f"{call} under {[each.__name__ for each in transforms]}"
+        ours, plain = transformed(ours, *transform), transformed(plain, *transform)
+    return ours, plain, f"{call} under {transforms}"
 
 
 def step(functions, frozen, cotangents, floats, others):

@@ -57,6 +57,19 @@ def test_the_head_serialises_under_an_ambient_mesh(kind):
         jax.tree.map(near, jax.device_get(got), jax.device_get(step(*arrays)))
 
 
+@pytest.mark.parametrize("schedule", ["fast", "lean"])
+def test_a_rule_traced_after_its_vmap_has_returned(schedule):
+    """The metrics stay unmapped too."""
+
+    def loss(table, **options):
+        return jaxloss.linear_cross_entropy(HIDDEN, table, LABELS, return_metrics=True, **options)
+
+    on_shard = functools.partial(loss, schedule=schedule, vocab_axis_name=AXIS)
+    mapped = jax.jit(jax.vmap(on_shard, out_axes=None, axis_name=AXIS))
+    got = jax.value_and_grad(lambda x: mapped(x.reshape(2, 6, 5)), has_aux=True)(TABLE)
+    jax.tree.map(near, got, jax.value_and_grad(loss, has_aux=True)(TABLE))
+
+
 def head(arrays, **options):
     return jaxloss.linear_cross_entropy(**arrays, **options)
 

@@ -12,6 +12,7 @@ from jax import lax
 
 import jaxloss
 from jaxloss._kernels import choice
+from tests.calls import NAMES, arguments, scalar
 from tests.helpers import head_problem, near, running_kernels
 
 HIDDEN, TABLE, _, LABELS = head_problem((6,), 4, 10)
@@ -100,6 +101,20 @@ def test_the_one_pass_rule_in_a_shared_jit(route, mapped, monkeypatch):
     with running_kernels() if named else jax.default_device(jax.devices("cpu")[0]):
         jax.tree.map(near, gradients(route if named else None), gradients("autodiff"))
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_grad_of_vmap_with_shared_labels(name):
+    """A rule and its primal must map the same results, also those that only the labels decide."""
+    floats, others = arguments(name, rows=6)
+    key, loss = next(iter(floats)), scalar(name)
+    examples = np.stack([floats[key], floats[key] / 2])
+
+    def of_example(x):
+        return loss(floats | {key: x}, others)
+
+    got = jax.jit(jax.grad(lambda x: jax.vmap(of_example)(x).sum()))(examples)
+    near(got, jax.jit(jax.vmap(jax.grad(of_example)))(examples))
 
 
 def test_separate_jits_with_the_entropy():

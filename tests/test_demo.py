@@ -8,11 +8,12 @@ import sys
 
 import pytest
 
-from jaxloss.demo.text import TextError, default_text, read_text, tokenise
+from jaxloss.demo.text import TextError, default_text, read_text, split_words, tokenise
 
 TEXTS = {
     "english": "“The café is open,” she said.\nThe café is small, and the door is blue.\n" * 3,
     "russian": "Мы пишем текст, и мы читаем текст.\n" * 4,
+    "hindi": "यह एक किताब है। हम किताब पढ़ते हैं।\n" * 3,
     "japanese": "一日に本を読む。一日に本を書く。\n" * 3,
 }
 
@@ -70,6 +71,20 @@ def test_unusable_files(tmp_path, data, message):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(TextError, match=message):
         tokenise(read_text(tmp_path / "text"))
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["हम", "किताब", "पढ़ते", "।"],
+        ["كِتَابٌ", "جميل"],
+        ["می\u200cخواهم", "."],  # noqa: RUF001
+        ["q\u0301uo", "本", "書"],
+    ],
+    ids=["hindi", "arabic", "persian", "latin and chinese"],
+)
+def test_combining_marks_stay_in_their_words(words):
+    assert split_words(" ".join(words)) == words
 
 
 def test_default_text_repeats_no_paragraph():

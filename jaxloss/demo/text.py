@@ -1,6 +1,5 @@
 """Reads a text and turns it into token ids, for training and held out."""
 
-import codecs
 import collections
 import dataclasses
 import re
@@ -9,10 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxloss._extras import require
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be"]
 _FEWEST_TOKENS = 20
 _MOST_WORDS = 4000
 # Chinese and Japanese put no space between words, so each of their characters is a token.
-_TOKEN = re.compile(r"[^\W\u3040-\u30ff\u3400-\u9fff]+|\S")
+_LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff]"
 
 
 class TextError(Exception):
@@ -35,37 +37,31 @@ def default_text() -> str:
 
 def read_text(path: Path) -> str:
     """The contents of a UTF-8 or UTF-16 file, with or without a byte order mark."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise TextError(f"cannot read {path}: {error.strerror}") from None
+    require("the demo's --text", "flax", "charset_normalizer")
+    from charset_normalizer import from_path
 
     try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
+        match = from_path(path, cp_isolation=_ENCODINGS).best()
+    except OSError as error:
+        raise TextError(f"cannot read {path}: {error.strerror}") from None
+    if match is None or "\0" in (text := str(match)):
         raise TextError(f"{path} is not UTF-8 or UTF-16 text; save it as UTF-8")
     if not text.strip():
         raise TextError(f"{path} is empty")
     return text
 
 
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in its spaces and line ends, which UTF-8 never pairs with zero.
-    units = np.frombuffer(data, "<u2", len(data) // 2)
-    spaces = np.frombuffer(b" \r\n", np.uint8).astype(int)
-    little, big = np.isin(units, spaces).sum(), np.isin(units, spaces << 8).sum()
-    if max(little, big) > max(1, len(units) // 10000):
-        return "utf-16-le" if little > big else "utf-16-be"
-    return "utf-8-sig"
+def split_words(text: str) -> list[str]:
+    """Words and punctuation in lower case, whatever space lies between them."""
+    text = unicodedata.normalize("NFC", text.lower())
+    # Python's \w leaves out combining marks, such as Hindi's vowel signs, and Persian's joiners.
+    marks = "".join(c for c in set(text) if unicodedata.category(c)[0] == "M") + "\u200c\u200d"
+    return re.findall(rf"{_LETTER}(?:{_LETTER}|[{marks}])*|\S[{marks}]*", text)
 
 
 def tokenise(text: str) -> Corpus:
-    """Words and punctuation, whatever space lies between them. The last tenth is held out."""
-    tokens = _TOKEN.findall(unicodedata.normalize("NFC", text).lower())
+    """Numbers the words of a text by their frequency. The last tenth is held out."""
+    tokens = split_words(text)
     if len(tokens) < _FEWEST_TOKENS:
         raise TextError(f"the text has {len(tokens)} tokens; at least {_FEWEST_TOKENS} are needed")
     cut = len(tokens) - len(tokens) // 10

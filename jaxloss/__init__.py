@@ -3,18 +3,17 @@
 import importlib
 from types import ModuleType
 
-from jaxloss._core.metrics import Metrics
-from jaxloss._losses.cross_entropy import cross_entropy, softmax_with_cross_entropy
-from jaxloss._losses.distillation import linear_distillation_loss
-from jaxloss._losses.likelihood import cross_entropy_from_probs, nll_loss
-from jaxloss._losses.linear import linear_cross_entropy, linear_log_probs
-from jaxloss._losses.segment import (
+from jaxloss._api.dense import cross_entropy, softmax_with_cross_entropy
+from jaxloss._api.likelihood import cross_entropy_from_probs, nll_loss
+from jaxloss._api.linear import linear_cross_entropy, linear_distillation_loss, linear_log_probs
+from jaxloss._api.ragged import (
     segment_cross_entropy,
     segment_log_softmax,
     segment_softmax,
     sequence_softmax,
 )
-from jaxloss._losses.sharded import sharded_cross_entropy
+from jaxloss._api.sharded import sharded_cross_entropy
+from jaxloss._math.metrics import Metrics
 
 __version__ = "0.1.0"
 

@@ -44,5 +44,5 @@ def imports(folder):
 @pytest.mark.parametrize("adapter", ["compat", "flax", "demo"])
 def test_adapters_use_the_public_functions_only(adapter):
     names = set(imports(Path(jaxloss.__file__).parent / adapter))
-    helpers = {"jaxloss._extras.require", "jaxloss._core.borrow.borrow_derivative"}  # No maths.
+    helpers = {"jaxloss._extras.require", "jaxloss._jax.borrow.borrow_derivative"}  # No maths.
     assert {name for name in names if name.startswith("jaxloss._")} <= helpers

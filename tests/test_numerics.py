@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxloss._core.numerics import tanh
+from jaxloss._math.numerics import tanh
 from tests.helpers import INF, NAN, close, f32
 
 

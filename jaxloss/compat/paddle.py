@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxloss
-from jaxloss._core.borrow import borrow_derivative
+from jaxloss._jax.borrow import borrow_derivative
 from jaxloss.compat._arguments import array, errors_as, is_floating, is_traced
 
 __all__ = [

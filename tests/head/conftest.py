@@ -3,7 +3,7 @@ import contextlib
 import jax
 import pytest
 
-from jaxloss._schedules import tiling
+from jaxloss._drivers.head import tiling
 from tests.helpers import ROUTES, running_kernels
 
 

@@ -9,7 +9,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jaxloss
-from jaxloss._schedules.products import Products
+from jaxloss._drivers.head.matmuls import Products
 from tests.helpers import compiled, head_problem
 
 

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxloss._kernels import choice
+from jaxloss._backends import choice
 from tests.helpers import running_kernels
 
 

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from jaxloss._kernels import choice
+from jaxloss._backends import choice
 from tests import oracle
 from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, on_hopper, place, problem
 from tests.kernels.test_dense import BF16, F32, LARGE_SHAPES, SHAPES
@@ -182,7 +182,7 @@ jax.config.update("jax_platforms", "cpu")
 x = jax.ShapeDtypeStruct((2**15, 2**15), "float32")
 jax.jit(jax.grad(lambda x: jaxloss.cross_entropy(x, x[:, 0].astype(int)))).lower(x)
 jax.jit(lambda x: jaxloss.sequence_softmax(x.ravel(), [0, 9])).lower(x)
-print([name for name in sys.modules if name.endswith(("experimental.pallas", "kernels.deferred"))])
+print([name for name in sys.modules if name.endswith(("experimental.pallas", "_jax.deferred"))])
 """
     result = subprocess.run([sys.executable, "-W", "error", "-c", program], capture_output=True)
     assert result.stdout.strip() == b"[]", result

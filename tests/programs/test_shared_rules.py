@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxloss
-from jaxloss._kernels import choice
+from jaxloss._backends import choice
 from tests.calls import NAMES, arguments, scalar
 from tests.helpers import head_problem, near, running_kernels
 

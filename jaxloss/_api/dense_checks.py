@@ -1,0 +1,211 @@
+"""Checks the arguments of a dense loss, and splits them into arrays and a static plan."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxloss import _checks as checks
+from jaxloss._api import label_checks
+from jaxloss._checks import MOSAIC_GPU, ArrayInput, Scalar
+from jaxloss._math.numerics import compute_type
+from jaxloss._math.options import Inputs, Plan, Scalars
+from jaxloss._math.reduction import REDUCTIONS
+from jaxloss._math.stats import Kind, is_steep
+from jaxloss._sharding.axes import (
+    AxisName,
+    bound_axes,
+    bound_size,
+    check_disjoint,
+    check_split,
+    without_reductions,
+)
+
+_IMPLEMENTATIONS = (None, "xla", MOSAIC_GPU, "autodiff")
+
+
+def prepare(
+    kind: Kind,
+    values: ArrayInput,
+    labels: ArrayInput,
+    *,
+    axis: int,
+    reduction: str,
+    ignore_index: int | None = None,
+    mask: ArrayInput | None = None,
+    weights: ArrayInput | None = None,
+    class_weights: ArrayInput | None = None,
+    label_smoothing: Scalar = 0.0,
+    normalizer: Scalar | None = None,
+    return_metrics: bool = False,
+    return_entropy: bool = False,
+    return_softmax: bool = False,
+    softcap: float | None = None,
+    temperature: Scalar | None = None,
+    z_loss: Scalar = 0.0,
+    num_classes: int | None = None,
+    vocab_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
+    implementation: str | None = None,
+    head: tuple[Any, int] | None = None,
+) -> tuple[Inputs, Plan]:
+    """With `head`, a weight and its number of classes, `values` are the hidden states.
+
+    Such a call has no `labels` if a teacher takes their place.
+    """
+    checks.one_of("reduction", reduction, REDUCTIONS)
+    checks.one_of("implementation", implementation, _IMPLEMENTATIONS)
+    if normalizer is not None and reduction != "mean":
+        raise ValueError(f'normalizer needs reduction="mean", got reduction={reduction!r}')
+    softcap = checks.scalar("softcap", softcap, off=0)
+    if not isinstance(softcap, float | None):
+        raise TypeError("softcap cannot be traced; under jit, make it a static argument")
+    scalars = Scalars(
+        checks.scalar("label_smoothing", label_smoothing, off=0),
+        checks.scalar("temperature", temperature, off=1),
+        checks.scalar("z_loss", z_loss, off=0),
+        checks.scalar("normalizer", normalizer),
+    )
+    steep = is_steep(softcap, scalars.temperature)
+    scalars = Scalars._make(map(checks.past_the_guard, scalars))
+    vocab_axes = bound_axes("vocab_axis_name", vocab_axis_name)
+    batch_axes = bound_axes("batch_axis_name", batch_axis_name)
+    check_disjoint(vocab_axes, batch_axes)
+
+    values = checks.float_array(kind, values)
+    axis = checks.static_int("axis", axis)
+    if not -values.ndim <= axis < values.ndim:
+        raise ValueError(f"axis={axis} is out of range for {kind} {values.shape}")
+    axis %= values.ndim
+    batch = values.shape[:axis] + values.shape[axis + 1 :]
+    holder, width = head or (values, values.shape[axis])
+    shape = (*batch[:axis], width, *batch[axis:])
+    total = width * bound_size(vocab_axes)
+    checks.check_size("classes", total)
+    classes = _count_classes(num_classes, total)
+
+    if mask is not None:
+        mask = _check_rows("mask", checks.mask_array(mask), batch, axis)
+    if weights is not None:
+        weights = _check_rows("weights", checks.real_array("weights", weights), batch, axis)
+    if class_weights is not None:
+        class_weights = checks.real_array("class_weights", class_weights)
+        _check_class_weights(class_weights.shape, classes, total, width)
+
+    if ignore_index is not None:
+        ignore_index = checks.static_int("ignore_index", ignore_index)
+    if head is None or labels is not None:
+        labels = _as_labels(labels, mask, shape, axis, values.dtype)
+        labels, ignore_index = _check_labels(labels, kind, shape, axis, classes, mask, ignore_index)
+    if reduction == "mean" and normalizer is None and weights is not None:
+        by_class = None if vocab_axes else class_weights
+        label_checks.check_denominator(
+            labels, mask, weights, by_class, batch, axis, classes, ignore_index
+        )
+    check_split("vocab_axis_name", vocab_axes, "classes", holder)
+    check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
+
+    plan = Plan(
+        kind,
+        axis,
+        classes,
+        ignore_index,
+        softcap,
+        steep,
+        reduction,
+        bool(return_softmax),
+        bool(return_metrics),
+        bool(return_entropy),
+        vocab_axes,
+        batch_axes,
+        implementation,
+    )
+    inputs = Inputs(values, labels, mask, weights, class_weights, scalars)
+    return jax.tree.map(without_reductions, inputs), plan
+
+
+def _as_labels(
+    labels: ArrayInput, mask: Any, shape: tuple[int, ...], axis: int, input_type: Any
+) -> Any:
+    """Class indices as integers, and one-hot or soft labels as floats."""
+    if isinstance(labels, list | tuple) and not labels and shape[:axis] + shape[axis + 1 :] == (0,):
+        return np.zeros(0, np.int32)
+    labels = checks.as_array("labels", labels)
+    # With a single column, integers of the input's shape are class indices.
+    whole_rows = labels.shape == shape and shape[axis] > 1
+    if whole_rows and (checks.is_integer(labels) or labels.dtype == bool):
+        label_checks.check_counts(labels, mask, axis)
+        return label_checks.counts_as_floats(labels, compute_type(input_type))
+    return labels
+
+
+def _check_labels(
+    labels: Any,
+    kind: Kind,
+    shape: tuple[int, ...],
+    axis: int,
+    classes: int,
+    mask: Any,
+    ignore_index: int | None,
+) -> tuple[Any, int | None]:
+    batch = shape[:axis] + shape[axis + 1 :]
+    label_checks.check_label_shape(labels, kind, shape, axis)
+    if checks.is_integer(labels):
+        if classes == 0:
+            raise ValueError(f"{kind} {shape} have no classes on axis={axis} to index")
+        label_checks.check_label_range(labels, mask, batch, ignore_index, classes)
+        return label_checks.narrow(labels, ignore_index, classes)
+    if ignore_index is not None and 0 <= ignore_index < classes:
+        raise ValueError(
+            f"ignore_index={ignore_index} cannot apply to soft labels; "
+            "pass the rows to keep as mask="
+        )
+    if ignore_index not in (None, -100):
+        checks.warn(
+            f"ignore_index={ignore_index} has no effect on one-hot or soft labels; "
+            "pass the rows to keep as mask="
+        )
+    if kind == "logits" and classes == 1:
+        checks.warn(
+            f"the softmax of {kind} {shape} over a single class is always 1, so nothing is learnt; "
+            "for one logit in each row, use the sigmoid loss, optax.sigmoid_binary_cross_entropy"
+        )
+    return labels, ignore_index
+
+
+def _count_classes(num_classes: int | None, total: int) -> int:
+    if num_classes is None:
+        return total
+    classes = checks.static_int("num_classes", num_classes)
+    if not 1 <= classes <= total:
+        raise ValueError(
+            f"num_classes must lie between 1 and the {total} columns of the class axis, "
+            f"got {classes}"
+        )
+    return classes
+
+
+def _check_rows(name: str, array: Any, batch: tuple[int, ...], axis: int) -> Any:
+    """A per-row array without the class axis, which it may have at size 1 as labels may."""
+    if array.ndim == len(batch) + 1 and array.shape[axis] == 1:
+        array = array.squeeze(axis)
+    if not checks.broadcasts_to(array.shape, batch):
+        hint = "; for a weight on each class, use class_weights=" if name == "weights" else ""
+        raise ValueError(
+            f"{name} {array.shape} must broadcast to the batch shape {batch}, "
+            f"which is the input's shape without the class axis{hint}"
+        )
+    return array
+
+
+def _check_class_weights(shape: tuple[int, ...], classes: int, total: int, width: int) -> None:
+    if shape not in ((classes,), (total,), (width,)):
+        raise ValueError(
+            f"class_weights must have shape ({classes},), one for each class, got {shape}; "
+            "for a weight on each row, use weights="
+        )
+    if shape == (classes,) == (width,) != (total,):
+        raise ValueError(
+            f"class_weights {shape} could be those of one shard or of all {classes} real "
+            f"classes; pad them to ({total},) and pass them whole"
+        )

@@ -1,0 +1,120 @@
+"""Checks labels, and the weights of a mean, as far as their values are known at the call."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxloss import _checks as checks
+from jaxloss._math.numerics import poison
+from jaxloss._math.reduction import CANCELLING, cancels
+from jaxloss._math.targets import is_ignored, is_out_of_range
+
+
+def check_label_shape(labels: Any, name: str, shape: tuple[int, ...], axis: int) -> None:
+    """Raises unless `labels` are class indices or soft labels for the input called `name`."""
+
+    def index_shapes(axis: int) -> tuple[tuple[int, ...], ...]:
+        return shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :])
+
+    integer = checks.is_integer(labels)
+    if not integer and not checks.is_float(labels):
+        raise TypeError(
+            f"labels must be integer class indices or floating soft labels, got {labels.dtype} "
+            f"{labels.shape}; cast indices to int32. Only one-hot labels, {shape}, may be boolean"
+        )
+    if labels.shape in (index_shapes(axis) if integer else [shape]):
+        return
+    problem = f"{labels.dtype} labels {labels.shape} do not fit {name} {shape} on axis={axis}"
+    if not integer and labels.shape in index_shapes(axis):
+        raise TypeError(f"{problem}; if they are class indices, cast them to an integer type")
+    for other in range(len(shape)):
+        if integer and labels.shape in index_shapes(other):
+            raise ValueError(
+                f"{problem}; labels {labels.shape} match {name} {shape} on axis={other}"
+            )
+    raise ValueError(
+        f"{problem}; class indices need shape {index_shapes(axis)[0]} and soft labels {shape}, "
+        "and labels never broadcast"
+    )
+
+
+def check_label_range(
+    labels: Any, mask: Any, batch: tuple[int, ...], ignore_index: int | None, classes: int
+) -> None:
+    """Raises if a label that is not ignored is known to be out of range."""
+    values, kept = checks.concrete(labels), True if mask is None else checks.concrete(mask)
+    if values is None or kept is None:
+        return
+    values = values.reshape(batch)
+    bad = is_out_of_range(values, classes) & ~is_ignored(values, ignore_index) & (kept != 0)
+    if bad.any():
+        position = checks.first_position(bad)
+        raise ValueError(
+            f"labels must lie in [0, {classes}), got {values[position]} at {position} "
+            f"({bad.sum()} of {bad.size} are out of range); "
+            f"to skip such rows, pass mask= or set ignore_index (now {ignore_index})"
+        )
+
+
+def check_counts(labels: Any, mask: Any, axis: int) -> None:
+    """Raises for a negative entry in a kept row of integer labels shaped like the input."""
+    values, kept = checks.concrete(labels), True if mask is None else checks.concrete(mask)
+    if values is None or kept is None:
+        return
+    if (bad := np.asarray((values < 0).any(axis) & (kept != 0))).any():
+        raise ValueError(
+            f"integer labels shaped like the input, {values.shape}, are one-hot labels or counts, "
+            f"but row {checks.first_position(bad)} has a negative entry; class indices have no "
+            "class axis, and rows of one-hot labels are ignored by mask="
+        )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def counts_as_floats(labels: Array, dtype: np.dtype) -> Array:
+    """Integer or boolean soft labels as floats, with NaN for a negative one."""
+    return poison(floats := labels.astype(dtype), floats < 0)
+
+
+def check_denominator(
+    labels: Any,
+    mask: Any,
+    weights: Any,
+    class_weights: Any,
+    batch: tuple[int, ...],
+    axis: int,
+    classes: int,
+    ignore_index: int | None,
+) -> None:
+    """Raises if the weights of a mean are known to cancel. `reduce_rows` checks traced ones."""
+    weights = checks.concrete(weights)
+    if weights is None or not (weights < 0).any():
+        return
+    kept = True if mask is None else checks.concrete(mask)
+    values = np.zeros((), int) if labels is None else checks.concrete(labels)
+    if kept is None or values is None:
+        return
+    indices = checks.is_integer(values)
+    if indices and labels is not None:
+        values = values.reshape(batch)
+        kept = (kept != 0) & ~is_ignored(values, ignore_index)
+    kept, masses = np.broadcast_to(kept != 0, batch), [np.ones(batch)]
+    if class_weights is not None and (table := checks.concrete(class_weights)) is not None:
+        table = table[:classes].astype(float)
+        if indices:
+            masses.append(table.take(values.astype(int), mode="clip"))
+        else:
+            masses.append(np.moveaxis(values, axis, -1)[..., :classes].astype(float) @ table)
+    weights = np.broadcast_to(weights.astype(float), batch)[kept]
+    for mass in masses:
+        if cancels(total := weights @ mass[kept], abs(weights) @ mass[kept]):
+            raise ValueError(f"{CANCELLING} (they sum to {total:.3g})")
+
+
+def narrow(labels: Any, ignore_index: int | None, classes: int) -> tuple[Any, int | None]:
+    """Host labels as int32, with their new `ignore_index`. JAX would wrap wider ones."""
+    if not isinstance(labels, np.ndarray):
+        return labels, ignore_index
+    return np.where(is_ignored(labels, ignore_index), -2, checks.saturate(labels, classes)), -2

@@ -1,0 +1,81 @@
+"""Losses on inputs that are already normalised: probabilities and log-probabilities."""
+
+from typing import Any
+
+from jaxloss._api.dense_checks import prepare
+from jaxloss._checks import ArrayInput, Scalar, errors_of
+from jaxloss._drivers.dense.loss import dense_loss
+from jaxloss._sharding.axes import AxisName
+
+
+def cross_entropy_from_probs(
+    probs: ArrayInput,
+    labels: ArrayInput,
+    *,
+    axis: int = -1,
+    ignore_index: int | None = -100,
+    mask: ArrayInput | None = None,
+    weights: ArrayInput | None = None,
+    class_weights: ArrayInput | None = None,
+    label_smoothing: Scalar = 0.0,
+    reduction: str = "mean",
+    normalizer: Scalar | None = None,
+    return_metrics: bool = False,
+    vocab_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
+) -> Any:
+    """Cross entropy on probabilities: `weights * -sum(w * q * log(probs))` for each row.
+
+    Args:
+        probs: Floating, of any shape, with the classes on `axis`. They are not renormalised.
+            `log(0)` counts as -1e20, with gradient 0 there.
+
+    The other arguments, the result and the errors are those of `cross_entropy`.
+
+    Examples:
+        >>> import jaxloss
+        >>> print(f"{jaxloss.cross_entropy_from_probs([[0.5, 0.0, 0.5]], [0]):.4f}")
+        0.6931
+    """
+    arguments = dict(locals())
+    with errors_of("cross_entropy_from_probs"):
+        inputs, plan = prepare("probs", arguments.pop("probs"), **arguments)
+    return dense_loss(inputs, plan)
+
+
+def nll_loss(
+    log_probs: ArrayInput,
+    labels: ArrayInput,
+    *,
+    axis: int = -1,
+    ignore_index: int | None = -100,
+    mask: ArrayInput | None = None,
+    weights: ArrayInput | None = None,
+    class_weights: ArrayInput | None = None,
+    label_smoothing: Scalar = 0.0,
+    reduction: str = "mean",
+    normalizer: Scalar | None = None,
+    return_metrics: bool = False,
+    vocab_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
+) -> Any:
+    """Negative log-likelihood: `weights * -sum(w * q * log_probs)` for each row.
+
+    Args:
+        log_probs: Floating, of any shape; pass `axis=1` for `[N, C, d1, ...]`.
+
+    The other arguments, the result and the errors are those of `cross_entropy`. The total weight
+    that a mean divides by is `Metrics.weight_sum`.
+
+    Examples:
+        >>> import jaxloss
+        >>> loss, metrics = jaxloss.nll_loss(
+        ...     [[-1.0, -2.0], [-3.0, -5.0]], [0, 1], class_weights=[1, 3], return_metrics=True
+        ... )
+        >>> float(loss), float(metrics.weight_sum)
+        (4.0, 4.0)
+    """
+    arguments = dict(locals())
+    with errors_of("nll_loss"):
+        inputs, plan = prepare("log_probs", arguments.pop("log_probs"), **arguments)
+    return dense_loss(inputs, plan)

@@ -1,0 +1,91 @@
+"""Checks the arguments of the functions on ragged data."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxloss import _checks as checks
+from jaxloss._checks import ArrayInput
+from jaxloss._math.numerics import leading
+from jaxloss._ragged.losses import as_offsets
+from jaxloss._sharding.axes import (
+    Axes,
+    AxisName,
+    bound_axes,
+    bound_size,
+    check_split,
+    without_reductions,
+)
+
+
+def check_entries(name: str, value: ArrayInput, batch_axis_name: AxisName) -> tuple[Any, Axes]:
+    x, axes = checks.float_array(name, value), bound_axes("batch_axis_name", batch_axis_name)
+    check_split("batch_axis_name", axes, "entries", x)
+    checks.check_size(f"entries along axis 0 of {name}", x.shape[0] * bound_size(axes))
+    return without_reductions(x), axes
+
+
+def check_segments(
+    name: str, x: Any, segment_ids: ArrayInput, num_segments: int | None, mask: ArrayInput | None
+) -> tuple[Any, int, Any]:
+    ids = checks.index_array("segment_ids", segment_ids)
+    count: Any = _count_segments(ids) if num_segments is None else num_segments
+    if not jax.export.is_symbolic_dim(count):
+        count = checks.static_int("num_segments", count)
+    if count < 0:
+        raise ValueError(f"num_segments must not be negative, got {count}")
+    checks.check_size("segments", count)
+    if ids.shape != x.shape[:1]:
+        raise ValueError(
+            f"segment_ids {ids.shape} must have shape {x.shape[:1]}, "
+            f"one id for each entry along axis 0 of {name} {x.shape}"
+        )
+    if isinstance(ids, np.ndarray):
+        ids = checks.saturate(ids, checks.at_most(count))
+    if mask is not None:
+        mask = checks.mask_array(mask)
+        if not checks.broadcasts_to(mask.shape, x.shape[: mask.ndim]):
+            raise ValueError(
+                f"mask {mask.shape} must match the leading dimensions of {name} {x.shape}"
+            )
+    return ids, count, mask
+
+
+def _count_segments(ids: Any) -> int:
+    if (known := checks.concrete(ids)) is None:
+        raise ValueError(
+            "num_segments is needed when segment_ids are traced or lie on several hosts; "
+            "pass the number of segments as a static integer"
+        )
+    return max(int(known.max()) + 1, 0) if known.size else 0
+
+
+def check_spans(name: str, table: np.ndarray, size: int) -> None:
+    _, bad = as_offsets(table, size, name == "lengths")
+    if not bad.any():
+        return
+    (at,) = checks.first_position(bad)
+    if name == "lengths":
+        raise ValueError(
+            f"lengths must not be negative or add up to more than the {size} entries of x; "
+            f"they fail at lengths[{at - 1}] = {table[at - 1]}"
+        )
+    raise ValueError(
+        f"offsets must ascend within [0, {size}], the entries of x; they fail at "
+        f"offsets[{at}] = {table[at]}. If these are lengths, pass lengths="
+    )
+
+
+def check_label_signs(labels: Any, ids: Any, mask: Any, count: int) -> None:
+    known = [checks.concrete(x) for x in (labels, ids, np.True_ if mask is None else mask)]
+    if known[0] is None or known[1] is None or known[2] is None:
+        return
+    values, inside = known[0], (known[1] >= 0) & (known[1] < checks.at_most(count))
+    bad = (values < 0) & leading(inside, values.ndim) & leading(known[2] != 0, values.ndim)
+    if bad.any():
+        position = checks.first_position(bad)
+        raise ValueError(
+            f"labels must not be negative, got {values[position]} at {position}; "
+            "to leave entries out, pass mask="
+        )

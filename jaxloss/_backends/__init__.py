@@ -1,0 +1,1 @@
+"""Faster ways to compute what `_math.stats` defines, and the choice between them."""

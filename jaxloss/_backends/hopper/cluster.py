@@ -1,0 +1,108 @@
+"""Hands a few numbers from each block of a cluster to all of them.
+
+The stores complete on a barrier in their target. Pallas offers that only for large tiles, hence
+the PTX. Plain stores and a `ClusterBarrier` are a race, in which an H100 reads a stale value now
+and then. Fences cure that, but cost a sixth of the time.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from jaxloss._jax.mosaic import PART, block_index, is_interpreted
+
+_WORDS = 8
+
+# $0: the barrier.
+_OPEN = """{
+.reg .pred leads;
+.reg .b32 thread;
+mov.u32 thread, %tid.x;
+setp.eq.u32 leads, thread, 0;
+@leads mbarrier.init.shared::cta.b64 [$0], 1;
+fence.mbarrier_init.release.cluster;
+barrier.cluster.arrive.relaxed.aligned;
+}"""
+
+# Thread n writes to block n. $0: the barrier. $1: this block's slot. $2: the number of blocks.
+_STORE = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+_EXCHANGE = f"""{{
+.reg .pred leads, sends, done;
+.reg .b32 thread, bytes, slot, signal;
+barrier.cluster.wait.aligned;
+mov.u32 thread, %tid.x;
+setp.eq.u32 leads, thread, 0;
+mul.lo.u32 bytes, $2, {4 * _WORDS};
+@leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], bytes;
+setp.lt.u32 sends, thread, $2;
+@sends mapa.shared::cluster.u32 signal, $0, thread;
+@sends mapa.shared::cluster.u32 slot, $1, thread;
+@sends {_STORE} [slot], {{$3, $4, $5, $6}}, [signal];
+@sends {_STORE} [slot+16], {{$7, $8, $9, $10}}, [signal];
+waiting:
+mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;
+@!done bra waiting;
+}}"""
+
+
+class Post(NamedTuple):
+    """The scratch of `gather`. JAX's interpreter runs no PTX, and gets its slots as a result."""
+
+    slots: Any
+    barrier: Any
+
+
+def allocate(clusters: int, parts: int) -> tuple[Any, Post | None]:
+    """The types of a result and of a scratch, for the kernel to pass on."""
+    if parts == 1:
+        return None, None
+    if is_interpreted():
+        slots = jax.ShapeDtypeStruct((clusters, parts, _WORDS), jnp.int32)
+        return slots, Post(None, plgpu.ClusterBarrier(collective_axes=(PART,)))
+    return None, Post(plgpu.SMEM((parts, _WORDS), jnp.int32), plgpu.SMEM((2,), jnp.int32))
+
+
+def prepare(post: Post | None) -> None:
+    """Comes early in the kernel, so that all blocks are ready by the time of `gather`."""
+    if post is not None and post.slots is not None:
+        _ptx(_OPEN, [post.barrier], [])
+
+
+def gather(tree: Any, result: Any, post: Post) -> list[Any]:
+    """Each block's tree of 32-bit scalars. No block touches another after this, so each may end."""
+    leaves, structure = jax.tree.flatten(tree)
+    words = [lax.bitcast_convert_type(x, jnp.int32) for x in leaves]
+    slots = post.slots if result is None else result.at[block_index()]
+    own, parts = slots.at[lax.axis_index(PART)], slots.shape[0]
+    if result is None:
+        filler = words[:1] * (_WORDS - len(words))
+        _ptx(_EXCHANGE, [post.barrier, own], [jnp.int32(parts), *words, *filler])
+    else:
+        for i, word in enumerate(words):
+            own[i] = word
+        plgpu.barrier_arrive(post.barrier)
+        plgpu.barrier_wait(post.barrier)
+
+    def letter(part: int) -> list[Array]:
+        return [lax.bitcast_convert_type(slots[part, i], x.dtype) for i, x in enumerate(leaves)]
+
+    return [jax.tree.unflatten(structure, letter(part)) for part in range(parts)]
+
+
+def _ptx(code: str, shared: list[Any], numbers: list[Array]) -> None:
+    """Runs `code` on addresses in shared memory, and then on int32 scalars."""
+    types = ([plgpu.RefType()] * len(shared), [plgpu.Layout.WG_SPLAT(())] * len(numbers))
+
+    @plgpu.inline_mgpu(arg_types=types)
+    def emit(_: Any, shared: list[Any], numbers: list[Any]) -> None:
+        operands = [*map(mgpu.utils.memref_ptr, shared), *(x.registers.item() for x in numbers)]
+        void, constraints = ir.Type.parse("!llvm.void"), "r," * len(operands) + "~{memory}"
+        llvm.inline_asm(void, operands, code, constraints, has_side_effects=True)
+
+    emit(shared, numbers)

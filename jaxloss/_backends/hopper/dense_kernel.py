@@ -1,0 +1,203 @@
+"""The statistics of rows of logits in one read, and their gradient from the same read.
+
+Each thread sums its own entries about its own running maximum, while they stay on chip. The
+threads and blocks of a row then merge their sums, and each differentiates the row's loss.
+"""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxloss._backends.hopper import cluster, partials, tuning
+from jaxloss._backends.hopper.common import THREADS
+from jaxloss._backends.hopper.partials import Found, Partial, Pull, RowInputs, Tile
+from jaxloss._backends.hopper.row_layouts import Tiling
+from jaxloss._jax.inline import inlined
+from jaxloss._jax.mosaic import PART, full, launch, load, store, sync
+from jaxloss._math.stats import Form
+from jaxloss._sharding.layout import pad_to
+
+
+class _Scratch(NamedTuple):
+    tiling: Any
+    stash: Any  # Whole tiles. Without it, the second pass reads them again.
+    arrival: Any  # The barrier of the copy into the stash.
+    post: Any
+
+
+def run(form: Form, pull: Pull | None, wanted: Found, values: Array, rows: RowInputs) -> Found:
+    """The `wanted` results for logits whose classes lie on `form.axis`."""
+    axis, shape = form.axis, values.shape
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    if 1 < inner < THREADS:
+
+        def swap(x: Array) -> Array:
+            return jnp.swapaxes(x, axis, -1) if x.ndim else x
+
+        form = dataclasses.replace(form, axis=values.ndim - 1)
+        return jax.tree.map(swap, run(form, pull, wanted, *jax.tree.map(swap, (values, rows))))
+
+    second_pass = wanted.gradient is not None
+    tiling = tuning.choose((outer, shape[axis], inner), values.dtype, form, second_pass)
+    per_row = (tiling.shape[0], *tiling.shape[2:])
+
+    def flatten(x: Array, shape: tuple[int, ...]) -> Array:
+        """Only an array with fewer rows than one block takes is padded."""
+        x = x.astype(jnp.int8) if x.dtype == bool else x
+        return pad_to(x.reshape(outer, *shape[1:]), 0, shape[0]) if x.ndim else x
+
+    operands = (
+        flatten(values, tiling.shape).reshape(tiling.stored_shape),
+        jax.tree.map(lambda x: flatten(x, per_row), rows),
+    )
+    results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(per_row, x.dtype), wanted)
+    if second_pass:
+        results = results._replace(gradient=jax.ShapeDtypeStruct(tiling.stored_shape, values.dtype))
+    slots, post = cluster.allocate(tiling.blocks, tiling.parts)
+    scratch = _Scratch(
+        tiling.scratch(),
+        plgpu.SMEM(tiling.stash_shape, values.dtype) if tiling.stashes else None,
+        plgpu.Barrier() if tiling.copies else None,
+        post,
+    )
+
+    found, _ = launch(
+        partial(_body, tiling, form, pull, jax.tree.map(lambda x: x.dtype, rows)),
+        operands,
+        (results, slots),
+        scratch,
+        name="sums_and_gradient" if second_pass else "sums",
+        blocks=tiling.blocks,
+        parts=tiling.parts,
+    )
+    gradient = found.gradient.reshape(tiling.shape)[:outer].reshape(shape) if second_pass else None
+    found = jax.tree.map(
+        lambda x: x[:outer].reshape(rows.label.shape), found._replace(gradient=None)
+    )
+    return found._replace(gradient=gradient)
+
+
+class _Walk:
+    """One block's way through its tiles: a loop over steps, and then the tiles left over."""
+
+    def __init__(self, tiling: Tiling, logits: Any, scratch: _Scratch) -> None:
+        self.tiling, self.logits, self.scratch, self.place = tiling, logits, scratch, tiling.place()
+        if tiling.copies:
+            source, mode = tiling.whole(logits, self.place), plgpu.OOBFillMode.PROMISE_IN_BOUNDS
+            plgpu.copy_gmem_to_smem(source, scratch.stash, scratch.arrival, oob_mode=mode)
+        tiling.begin(logits, self.place, scratch.tiling)
+
+    def _read(self, start: Any, at_edge: bool = False) -> Array:
+        view = self.tiling.view(self.logits, self.place, start, self.scratch.tiling, at_edge)
+        return self.tiling.read(view, self.scratch.tiling, at_edge)
+
+    def _whole(self, indices: Any, stashed: bool) -> list[Tile]:
+        tiling, tiles = self.tiling, []
+        for index in indices:
+            start = self.place.base + index * tiling.width
+            slot = tiling.slot(self.scratch.stash, index) if stashed else None
+            tiles.append(Tile(load(slot, tiling.layout) if stashed else self._read(start), start))
+        return tiles
+
+    def edges(self) -> list[Tile]:
+        return [Tile(self._read(edge.start, True), edge.start, edge) for edge in self.place.edges]
+
+    def step(self, number: Array, again: bool) -> list[Tile]:
+        tiling, stash = self.tiling, self.scratch.stash
+        indices = [number * tiling.step + i for i in range(tiling.step)]
+        stashed = tiling.copies or (again and stash is not None)
+        tiles = self._whole(indices, stashed)
+        if stash is not None and not stashed:
+            # No other thread reads these entries.
+            for index, tile in zip(indices, tiles, strict=True):
+                store(tiling.slot(stash, index), tile.values, tiling.layout)
+        return tiles
+
+    def left_over(self) -> list[Tile]:
+        tiling = self.tiling
+        return self._whole(range(tiling.steps * tiling.step, tiling.whole_tiles), tiling.copies)
+
+    def write(self, ref: Any, tile: Tile, x: Array) -> None:
+        at_edge = tile.edge is not None
+        view = self.tiling.view(ref, self.place, tile.start, self.scratch.tiling, at_edge)
+        self.tiling.write(view, x, self.scratch.tiling, at_edge)
+        if at_edge:
+            sync()  # The edges come first, so that an overlap is always written in one order.
+
+
+def _body(
+    tiling: Tiling,
+    form: Form,
+    pull: Pull | None,
+    types: RowInputs,
+    operands: tuple[Any, RowInputs],
+    results: tuple[Found, Any],
+    scratch: _Scratch,
+) -> None:
+    (logits, row_refs), (out, slots) = operands, results
+    walk = _Walk(tiling, logits, scratch)
+    cluster.prepare(scratch.post)
+
+    def of_row(ref: Any, dtype: np.dtype) -> Array:
+        x = load(ref.at[walk.place.rows], tiling.row_layout) if ref.shape else ref
+        return x.astype(jnp.int32) != 0 if dtype == np.bool else x
+
+    def spread(tree: Any) -> Any:
+        return jax.tree.map(lambda x: tiling.spread(x) if jnp.ndim(x) else x, tree)
+
+    rows = jax.tree.map(of_row, row_refs, types)
+    column, by_entry, edges = tiling.columns(), spread(rows._replace(others=None)), walk.edges()
+    pivot_logit = tiling.look_up(logits, walk.place, rows.label)
+    absorb = inlined(partial(partials.absorb, form))
+
+    def first_pass(number: Array, so_far: Partial) -> Partial:
+        return absorb(so_far, walk.step(number, again=False), column, by_entry)
+
+    row = jax.tree.map(
+        lambda x: full(tiling.tile, x, tiling.layout),
+        partials.nothing(form, watch=pivot_logit is None),
+    )
+    if tiling.copies:
+        plgpu.barrier_wait(scratch.arrival)
+    if tiling.steps:
+        row = lax.fori_loop(0, tiling.steps, first_pass, row)
+    if last := edges + walk.left_over():
+        row = absorb(row, last, column, by_entry)
+    row = inlined(partial(partials.merge_threads, form, tiling))(row, by_entry.scale)
+    if tiling.parts > 1:
+        gathered = cluster.gather(row, slots, scratch.post)
+        row = inlined(partial(partials.merge_blocks, form))(gathered, rows.scale)
+    if pivot_logit is not None:
+        row = row._replace(pivot_logit=pivot_logit.astype(jnp.float32))
+    found = inlined(partial(partials.conclude, form))(row, rows.scale)
+
+    @pl.when(tiling.parts == 1 or lax.axis_index(PART) == 0)
+    def _() -> None:
+        refs = jax.tree.leaves(out._replace(gradient=None), is_leaf=lambda x: x is None)
+        for ref, x in zip(refs, jax.tree.leaves(found, is_leaf=lambda x: x is None), strict=True):
+            if ref is not None:
+                store(ref.at[walk.place.rows], x, tiling.row_layout)
+
+    if pull is None or out.gradient is None:
+        return
+    slopes, label = spread(inlined(partial(partials.find_slopes, pull))(found, rows))
+    facts = (column, by_entry._replace(label=label), spread(found.shift), slopes)
+    differentiate = inlined(partial(partials.differentiate, form))
+
+    def second_pass(tiles: list[Tile]) -> None:
+        for tile in tiles:
+            walk.write(out.gradient, tile, differentiate(tile, *facts))
+
+    # Backwards, so that tiles which must be read again are the ones most likely in the cache.
+    second_pass(edges + walk.left_over() if tiling.copies else last)
+    if tiling.steps:
+        pl.loop(0, tiling.steps)(lambda n: second_pass(walk.step(tiling.steps - 1 - n, again=True)))
+    tiling.end(out.gradient, walk.place, scratch.tiling)

@@ -1,0 +1,152 @@
+"""The fused head's kernel as a route to a tile's statistics, exponentials and gradient.
+
+It forms the logits itself. The values of the block that it is given are never read, so XLA drops
+their product. Nothing here is differentiated.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._backends import scaled_exp
+from jaxloss._backends.choice import use_kernel
+from jaxloss._backends.hopper.common import defer
+from jaxloss._backends.hopper.head_types import ALIGNMENTS, Request, Results
+from jaxloss._backends.hopper.partials import Partial, complete, conclude
+from jaxloss._backends.scaled_exp import Exponentials
+from jaxloss._backends.xla_gpu import gradient
+from jaxloss._math import stats
+from jaxloss._math.stats import Block, Form, Frame, Sums, keep
+from jaxloss._sharding.axes import vary_alike
+from jaxloss._sharding.layout import shown_sharding
+
+_FEWEST_TOKENS, _FEWEST_CLASSES = 512, 1024
+# How far a row's largest power may lie below and above 0. The loss wants a total that is not small.
+_MOST_LAG, _MOST_LEAD = 0.5, math.log(scaled_exp.LARGEST_SUM)
+
+
+class Factors(NamedTuple):
+    """A block's values are `hidden @ weight + bias`."""
+
+    hidden: Array
+    weight: Array
+    bias: Array | None
+
+
+def takes(implementation: str | None, hidden: Array, classes: int, lack: str | None) -> bool:
+    """Whether the kernel runs on one device's `[tokens, features]`."""
+    # Only their type is used.
+    logits = jnp.broadcast_to(hidden.sum(1, keepdims=True), (hidden.shape[0], classes))
+
+    def is_faster() -> bool:
+        enough = len(hidden) >= _FEWEST_TOKENS and classes >= _FEWEST_CLASSES
+        # With `jit` disabled, nothing would drop the logits.
+        return enough and not jax.config.values["jax_disable_jit"]
+
+    return use_kernel(implementation, logits, lack, is_faster) and hidden.size > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    implementation: str | None
+    class_axis: int
+    sharded: bool  # Whether other devices hold some of the classes.
+
+    def copies(self, weight: Array) -> bool:
+        """Whether it cannot read `weight` as it is stored."""
+        return weight.dtype != jnp.bfloat16 or any(
+            size % multiple
+            for size, multiple in zip(weight.shape, ALIGNMENTS[self.class_axis], strict=True)
+        )
+
+    def statistics(self, block: Block, factors: Factors) -> tuple[Frame, Sums]:
+        return _conclude(block, self._call(block, factors).rows)
+
+    def exponentials(self, block: Block, factors: Factors) -> Exponentials:
+        """As `factored.exponentials`."""
+
+        @jax.jit  # Lowered once for both attempts.
+        def attempt(largest: Array) -> tuple[Exponentials, Array]:
+            shift = gradient.live_shift(block, stats.shift_for(largest, block.form))
+            rows, unfinished = self._call(block, factors, shift)
+            return Exponentials(*_conclude(block, rows), unfinished, rows.pivot_logit), rows.top
+
+        first, top = attempt(self._guess(block, factors))
+        # Far from 0, the guess may be rounded unlike the kernel's logits.
+        form, scale = block.form, block.scale
+        lead = stats.distance_from(first.frame.shift, stats.shift_for(top, form), scale, form.steep)
+        lead = stats.exponent(lead, scale)
+        astray = keep(block.live, (lead < -_MOST_LAG) | (lead > _MOST_LEAD), False)
+        return scaled_exp.settle(first, lambda: attempt(top)[0], astray.any())
+
+    def gradient(self, block: Block, factors: Factors, frame: Frame, cotangent: Sums) -> Array:
+        """The gradient in the block's values, in the type of the factors."""
+        shift = gradient.live_shift(block, frame.shift)
+        return self._call(block, factors, shift, gradient.live_slopes(block, cotangent)).matrix
+
+    def _guess(self, block: Block, factors: Factors) -> Array:
+        """A logit near the top of each row: its label's, or the largest for a few tokens' labels.
+
+        A shard may lack a row's label, and gathering a column for each costs a tenth of the step.
+        """
+        (hidden, weight, bias), axis, label = factors, self.class_axis, block.label
+        assert label is not None
+        held = stats.holds(block, label)
+
+        def vectors(column: Array) -> Array:
+            at = (slice(None), column) if axis else column
+            found = weight.at[at].get(mode="clip", out_sharding=shown_sharding(hidden))
+            return found.T if axis else found
+
+        def biased(products: Array, column: Array) -> Array:
+            return products if bias is None else products + stats.look_up(bias[0], column)
+
+        guesses = []
+        if not axis:
+            chosen = vectors(keep(held, label)[:, 0])
+            terms = hidden.astype(block.dtype) * chosen.astype(block.dtype)
+            guesses.append(keep(held, biased(terms.sum(1, keepdims=True), label), -jnp.inf))
+        if axis or self.sharded:
+            spare = jnp.minimum(stats.columns(label, 0), weight.shape[axis] - 1)
+            few = jnp.where(held, label, spare)[: scaled_exp.SAMPLE].T
+            sample = lax.dot(
+                hidden, vectors(few[0]).T, precision="default", preferred_element_type=block.dtype
+            )
+            real = None if block.real is None else stats.look_up(block.real[0], few)
+            guesses.append(keep(real, biased(sample, few), -jnp.inf).max(1, keepdims=True))
+        return functools.reduce(jnp.maximum, guesses)
+
+    def _call(self, block: Block, factors: Factors, shift: Any = None, slopes: Any = None) -> Any:
+        live, real, form = block.live, block.real, block.form
+        assert live is not None
+        tokens: Any = jnp.int32(len(live))
+        if shift is None:  # A matrix has to be whole.
+            tokens = keep(live, 1 + stats.columns(live, 0)).max()
+        span = None
+        if real is not None:
+            first = lax.argmax(real.ravel(), 0, jnp.int32)
+            span = first, first + real.sum(dtype=jnp.int32)
+        model = jnp.zeros_like(block.values, factors.hidden.dtype)
+        inputs = Request(model, *factors, block.label, block.scale, tokens, span, shift, slopes)
+        inputs = vary_alike(inputs)
+        rows = None
+        if slopes is None:
+            rows = jax.tree.map(lambda x: (inputs.label, x.dtype), inputs.empty_row(form))
+        wanted = Results(rows, None if shift is None else (inputs.model, model.dtype))
+        kernel = functools.partial(_kernel, form, self.class_axis)
+        return defer(self.implementation, kernel, wanted, inputs, rank=2)
+
+
+def _conclude(block: Block, rows: Partial) -> tuple[Frame, Sums]:
+    return complete(block, conclude(block.form, rows, block.scale))
+
+
+def _kernel(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Results:
+    from jaxloss._backends.hopper import head_kernel
+
+    return head_kernel.run(form, class_axis, wanted, inputs)

@@ -1,0 +1,75 @@
+"""Picks a tiling and its sizes. The numbers were measured on an H100."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from jaxloss._backends.hopper.common import THREADS
+from jaxloss._backends.hopper.row_layouts import (
+    VECTOR_BYTES,
+    BlocksPerRow,
+    LanesPerRow,
+    ThreadPerRow,
+    ThreadPerShortRow,
+    Tiling,
+)
+from jaxloss._math.numerics import power_below
+from jaxloss._math.stats import Form
+
+_SHORT_ROW, _LONG_ROW = 128, 4096
+_USUAL_STASH = 72 * 1024  # Lets three blocks take turns at loading, summing and storing.
+_LARGEST_STASH = 200 * 1024
+_MOST_PARTS = 8  # The largest cluster that every Hopper GPU can run.
+_ENOUGH_BLOCKS = 4096
+
+
+def choose(shape: tuple[int, int, int], dtype: np.dtype, form: Form, second_pass: bool) -> Tiling:
+    """For logits [A, classes, B], where B is 1 or at least `THREADS`."""
+    rows, classes, inner = shape
+    if inner > 1:
+        vector = 2 if inner % 2 == 0 and inner >= 8 * THREADS else 1
+        tiling = ThreadPerRow(shape, dtype, (THREADS * vector,), vector, step=20)
+        return _with_stash(tiling, _USUAL_STASH) if second_pass else tiling
+    if classes > _LONG_ROW:
+        return _long_rows(rows, classes, dtype, form, second_pass)
+    if classes <= _SHORT_ROW and classes * dtype.itemsize % VECTOR_BYTES:
+        return ThreadPerShortRow((max(rows, THREADS), classes), dtype, (THREADS,), 1, step=32)
+    return _medium_rows(rows, classes, dtype, second_pass)
+
+
+def _long_rows(rows: int, classes: int, dtype: np.dtype, form: Form, second_pass: bool) -> Tiling:
+    parts = min(_power_above(-(-classes * dtype.itemsize // _USUAL_STASH)), _MOST_PARTS)
+    if not second_pass:
+        parts = min(parts, _power_above(-(-_ENOUGH_BLOCKS // rows)))
+        return BlocksPerRow((rows, classes), dtype, (THREADS * 4,), 4, step=8, parts=parts)
+    # Each entry of a vector has sums of its own, and with options they crowd the registers.
+    vector = 4 if form.softcap or form.spread or form.peaks else VECTOR_BYTES // dtype.itemsize
+    tiling = BlocksPerRow((rows, classes), dtype, (THREADS * vector,), vector, step=4, parts=parts)
+    return _with_stash(tiling, _LARGEST_STASH, copies=True)
+
+
+def _medium_rows(rows: int, classes: int, dtype: np.dtype, second_pass: bool) -> Tiling:
+    most = VECTOR_BYTES // dtype.itemsize
+    vector = math.gcd(classes, most)
+    # Enough lanes for a share of 128 entries each, and to touch 64 neighbouring bytes.
+    lanes = max(_power_above(-(-classes // 128)), 4 * most // vector)
+    lanes = min(lanes, 32, power_below(classes // vector))
+    width = max(min(lanes * most, power_below(classes // 4)), lanes * vector)
+    tile = (THREADS // lanes, width)
+    # The copy engine takes aligned rows, and Pallas a whole number of bytes for each thread.
+    copies = vector == most and tile[0] * classes * dtype.itemsize % THREADS == 0
+    shape = (max(rows, tile[0]), classes)
+    tiling = LanesPerRow(shape, dtype, tile, vector, step=2 if copies else 4)
+    return _with_stash(tiling, _USUAL_STASH, copies) if second_pass or copies else tiling
+
+
+def _with_stash(tiling: Tiling, limit: int, copies: bool = False) -> Tiling:
+    """`tiling` with a stash, if it needs one of at most `limit` bytes."""
+    stashing = dataclasses.replace(tiling, stashes=True, copies=copies)
+    size = math.prod(stashing.stash_shape) * tiling.dtype.itemsize
+    return stashing if 0 < size <= limit else tiling
+
+
+def _power_above(n: int) -> int:
+    return 1 << (n - 1).bit_length()

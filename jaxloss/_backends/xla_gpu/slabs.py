@@ -1,0 +1,41 @@
+"""Cutting a block into slabs, so that one GPU thread works on an entry of each."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._math.stats import Block
+from jaxloss._sharding.axes import Tree
+from jaxloss._sharding.layout import shown_sharding
+
+VECTOR = 4  # Entries that XLA loads in one instruction.
+
+
+def is_innermost(x: Array, axis: int) -> bool:
+    return all(size == 1 for size in x.shape[axis + 1 :])
+
+
+def aligned_width(size: int, count: int) -> int:
+    """The least width, a multiple of 16 bytes in any type, at which `count` slabs cover `size`."""
+    return -(-size // (count * 8)) * 8
+
+
+def numbered(block: Block) -> tuple[Block, Array]:
+    """The block without its row mask, and the column number of every entry.
+
+    A slice of a full-sized iota fuses, where XLA would store a short iota plus an offset.
+    """
+    x, axis = block.values, block.form.axis
+    column = lax.broadcasted_iota(jnp.int32, x.shape, axis, out_sharding=shown_sharding(x))
+    return dataclasses.replace(block, live=None), column
+
+
+def cut(tree: Tree, axis: int, start: int, stop: int) -> Tree:
+    """Slices the leaves that do not broadcast along `axis`."""
+
+    def one(x: Array) -> Array:
+        return x if x.ndim == 0 or x.shape[axis] == 1 else lax.slice_in_dim(x, start, stop, 1, axis)
+
+    return jax.tree.map(one, tree)

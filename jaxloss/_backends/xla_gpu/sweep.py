@@ -1,0 +1,149 @@
+"""A block's statistics in one read of the logits, laid out for XLA's GPU back end.
+
+The class axis is cut into a few slabs, and a thread handles the entries at one offset in all
+of them. Those form a tiny block, summed in registers about its own maximum, and one
+`lax.reduce` merges such blocks. Merging single entries would be bound by arithmetic. A short
+class axis gets one slab for each class and no reduction at all.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss._backends.xla_gpu.slabs import aligned_width, cut, is_innermost, numbered
+from jaxloss._math import stats
+from jaxloss._math.stats import Block, Frame, Peak, Sums
+
+State = TypeVar("State")
+
+_MOST_CLASSES = 2**24  # Column numbers pass through float32.
+_MOST_SLABS = 32
+_USUAL_SLABS, _SOFT_SLABS = 16, 4
+_WIDEST_SLAB = 16384  # XLA splits a wider reduction into two, and the first of them is slow.
+_WARP = 32
+_NARROWEST_PART = 64
+
+
+class _Partial(NamedTuple):
+    sums: Sums
+    shift: Array
+    scale: Array | None  # Carried along, because a reducer cannot close over traced values.
+
+
+def supports(block: Block, parts: int) -> bool:
+    """Over many classes on an inner axis, or in narrow parts, XLA's own two passes are faster."""
+    most = _MOST_CLASSES if is_innermost(block.values, block.form.axis) else _MOST_SLABS
+    width = block.values.shape[block.form.axis] // parts
+    return block.form.kind == "logits" and (1 if parts == 1 else _NARROWEST_PART) <= width <= most
+
+
+def _slab_width(block: Block) -> int:
+    form = block.form
+    classes = block.values.shape[form.axis]
+    if classes <= _MOST_SLABS:
+        return 1
+    count = _USUAL_SLABS if block.soft is None else _SOFT_SLABS
+    few_registers = block.soft is None and not (form.spread or form.peaks or form.softcap)
+    if few_registers and classes <= _MOST_SLABS * _WARP:
+        count = _MOST_SLABS  # One warp covers the row in one step.
+    count = min(max(count, -(-classes // _WIDEST_SLAB)), _MOST_SLABS)
+    return aligned_width(classes, count)
+
+
+def _slabs(block: Block) -> Iterator[tuple[Block, Array]]:
+    """Slabs of one width, each with its column numbers. The last may overlap its neighbour."""
+    axis, whole = block.form.axis, numbered(block)
+    classes = block.values.shape[axis]
+    width = _slab_width(block)
+    for fresh in range(0, classes, width):
+        start = min(fresh, classes - width)
+        slab, column = cut(whole, axis, start, start + width)
+        if start < fresh:
+            slab = dataclasses.replace(slab, real=stats.keep(slab.real, column >= fresh, False))
+        yield slab, column
+
+
+def _reduce(state: State, unit: State, merge: Callable[[State, State], State], axis: int) -> State:
+    """Merges a tree of floats along `axis`. Its first leaf has the full shape.
+
+    The leaves travel in pairs, as complex numbers. XLA charges shared work once for each
+    operand of a reduction that it feeds, and would rather write it to memory than pay twice.
+    """
+    leaves, structure = jax.tree.flatten(state)
+    leaves = [x + jnp.zeros_like(leaves[0]) for x in leaves]
+    if leaves[0].shape[axis] == 1:
+        return jax.tree.unflatten(structure, leaves)
+
+    def pack(xs: list[Array]) -> list[Array]:
+        return [*map(lax.complex, xs[::2], xs[1::2]), *xs[len(xs) // 2 * 2 :]]
+
+    def unpack(xs: list[Array]) -> State:
+        parts = [(x.real, x.imag) if jnp.iscomplexobj(x) else (x,) for x in xs]
+        return jax.tree.unflatten(structure, [x for part in parts for x in part])
+
+    def merge_packed(a: list[Array], b: list[Array]) -> list[Array]:
+        # Inlined, because XLA (as of JAX 0.11.2) crashes on an unused reduction that holds a call.
+        with jax.disable_jit():
+            return pack(jax.tree.leaves(merge(unpack(a), unpack(b))))
+
+    units = pack([jnp.asarray(x, leaves[0].dtype) for x in jax.tree.leaves(unit)])
+    totals = lax.reduce(pack(leaves), units, merge_packed, (axis,))
+    return unpack([jnp.expand_dims(x, axis) for x in totals])
+
+
+def _find_peak(x: Array, block: Block) -> Peak:
+    slabs = _slabs(dataclasses.replace(block, values=x))
+    peak, *later = (Peak(stats.keep(s.real, s.values, -jnp.inf), column) for s, column in slabs)
+    for other in later:
+        peak = jax.tree.map(functools.partial(jnp.where, other.value > peak.value), other, peak)
+    peak = peak._replace(column=peak.column.astype(block.dtype))
+    peak = _reduce(peak, Peak._make([-np.inf, 0]), stats.higher_peak, block.form.axis)
+    return peak._replace(column=peak.column.astype(jnp.int32))
+
+
+def _merge(steep: bool, a: _Partial, b: _Partial) -> _Partial:
+    scale = jax.tree.map(jnp.maximum, a.scale, b.scale)
+    return _Partial(*stats.add_rebased([(x.sums, x.shift) for x in (a, b)], scale, steep), scale)
+
+
+# Jitted so that slabs of one shape are traced once. Every platform traces this module.
+_class_terms = jax.jit(stats.class_terms)
+
+
+def sweep(block: Block) -> tuple[Frame, Sums]:
+    """The frame and the sums of a block of logits.
+
+    Soft labels take a pass more, for their pivot. XLA runs the search for the peak that
+    metrics need in the same kernel as the sums.
+    """
+    block = stats.widened(block)
+    slabs, axis = list(_slabs(block)), block.form.axis
+    frame = None
+    if block.soft is not None or block.form.peaks:
+        frame = stats.find_frame(block, _find_peak)
+    pivot = block.label if frame is None else frame.pivot
+
+    def across(shift: Array) -> Sums:
+        return stats.add(*(_class_terms(slab, column, pivot, shift) for slab, column in slabs))
+
+    if block.soft is not None:
+        assert frame is not None
+        sums = jax.tree.map(lambda x: x.sum(axis, keepdims=True), across(frame.shift))
+    else:
+        entries = [stats.keep(slab.real, slab.values, -jnp.inf) for slab, _ in slabs]
+        # The same maximum in two orders, so that each feeds one operand (see `_reduce`).
+        shift, twin = (
+            stats.shift_for(functools.reduce(jnp.maximum, order), block.form)
+            for order in (entries, entries[::-1])
+        )
+        state = _Partial(across(shift), twin if block.form.spread else shift, block.scale)
+        unit = jax.tree.map(lambda _: 0, state)._replace(shift=jnp.finfo(block.dtype).min)
+        sums, shift, _ = _reduce(state, unit, functools.partial(_merge, block.form.steep), axis)
+        frame = Frame(stats.keep(block.live, shift), pivot, frame.peak if frame else None, None)
+    return frame, stats.with_pivot(sums, block, frame, masked=False)

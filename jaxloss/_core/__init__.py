@@ -1,1 +1,0 @@
-"""The maths, each piece written once. Nothing here imports from the rest of the package."""

@@ -1,1 +1,0 @@
-"""Plain XLA formulations of `block.block_sums` and its gradient that suit a CUDA GPU."""

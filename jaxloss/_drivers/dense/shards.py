@@ -1,0 +1,158 @@
+"""The statistics of a global block, measured shard by shard in a `shard_map`.
+
+Only values come from here. Their derivative is taken on the global block, where it is
+elementwise. So the gradient lies as the logits do, even if they are whole on each device or
+split unevenly, and is never gathered to get there.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.sharding import AxisType
+
+from jaxloss._math.merge import merge
+from jaxloss._math.stats import Block, Frame, Route, Sums, holds
+from jaxloss._sharding.axes import Axes, shard_start, vary_alike
+from jaxloss._sharding.layout import (
+    AnyMesh,
+    Parts,
+    Shards,
+    axes_of,
+    constrain,
+    count_shards,
+    fold,
+    follow,
+    hidden_shards,
+    mesh_of,
+    pad_to,
+    place,
+    shown_layout,
+    spec_for,
+)
+
+
+def shown_shards(block: Block) -> Shards | None:
+    """The shards that the block's type shows, if it splits the classes and hides nothing."""
+    mesh, layout = mesh_of(block.values), shown_layout(block.values)
+    return Shards(mesh, layout) if layout[block.form.axis] and hidden_shards(mesh) == 1 else None
+
+
+def split_classes(x: Array, axis: int, shards: Shards) -> Array:
+    """`x` with its classes on their shards, if they divide. Its rows stay as they lie."""
+    mesh, vocab_axes, shown = shards.mesh, shards.layout[axis], shown_layout(x)
+    if not vocab_axes or x.size == 0 or x.shape[axis] % count_shards(mesh, vocab_axes):
+        return x
+    if set(vocab_axes) <= set(axes_of(mesh, AxisType.Auto)):
+        return constrain(x, {axis: vocab_axes}, mesh)
+    return place(x, (*shown[:axis], vocab_axes, *shown[axis + 1 :]), mesh)
+
+
+def count_parts(block: Block, shards: Shards | None = None) -> Parts:
+    x, axis = block.values, block.form.axis
+    shards = shards or Shards(mesh_of(x), shown_layout(x))
+    auto = axes_of(shards.mesh, AxisType.Auto)
+    spoken_for = tuple(name for axes in shards.layout for name in axes if name in auto)
+    count = hidden_shards(shards.mesh) // count_shards(shards.mesh, spoken_for)
+    count *= count_shards(shards.mesh, shards.layout[axis])
+    # JAX refuses look-ups along an Explicit axis even if it has one shard.
+    return None if x.shape[axis] % count or (count == 1 and shown_layout(x)[axis]) else count
+
+
+def measure(route: Route, shards: Shards, block: Block) -> tuple[Frame, Sums]:
+    """Runs `route` on each shard of a block that carries no gradient, and merges the results."""
+    vocab_axes = shards.layout[block.form.axis]
+    padded = _padded(block, count_shards(shards.mesh, vocab_axes), shards.mesh)
+    result = _sealed(functools.partial(_on_shard, route, vocab_axes), shards, vocab_axes)(padded)
+    return _as_a_whole(block, result)
+
+
+def measure_parts(route: Route, parts: int, block: Block) -> tuple[Frame, Sums]:
+    """`measure` for a hidden layout: the parts lie along a new axis, which the compiler places."""
+    axis, classes = block.form.axis, block.values.shape[block.form.axis]
+    axes = jax.tree.map(lambda x: axis if x.ndim and x.shape[axis] == classes else None, block)
+    folded = jax.tree.map(lambda x, at: x if at is None else fold(x, at, parts), block, axes)
+    first = jnp.arange(0, classes, classes // parts, dtype=jnp.int32)
+    found = jax.vmap(functools.partial(_from_class, route), (0, axes))(first, folded)
+    first = first.reshape(parts, *[1] * block.values.ndim)
+    merged = merge(*found, block.scale, first, (), steep=block.form.steep, stacked=True)
+    return _as_a_whole(block, merged)
+
+
+def _on_shard(route: Route, axes: Axes, block: Block) -> tuple[Frame, Sums]:
+    first = shard_start(block.values.shape[block.form.axis], axes)
+    return merge(
+        *_from_class(route, first, block), block.scale, first, axes, steep=block.form.steep
+    )
+
+
+def _from_class(route: Route, first: Array, block: Block) -> tuple[Frame, Sums]:
+    label = None if block.label is None else block.label - first
+    return route(dataclasses.replace(block, label=label))
+
+
+def _as_a_whole(block: Block, merged: tuple[Frame, Sums]) -> tuple[Frame, Sums]:
+    """Merged statistics, typed as if a route had found them for all of `block` at once."""
+    _, (frame, sums) = vary_alike((block, jax.tree.map(lambda x: follow(x, block.values), merged)))
+    frame = frame if block.label is None else frame._replace(pivot=block.label)
+    if frame.pivot is not None:  # The block may itself be a shard, with the label in another.
+        held = holds(dataclasses.replace(block, real=None), frame.pivot)
+        sums = sums._replace(held=held.astype(block.dtype))
+    return frame, sums
+
+
+def _sealed(on_shard: Route, shards: Shards, vocab_axes: Axes) -> Route:
+    """`on_shard` in a `shard_map`, with a `vmap` rule of its own.
+
+    The rule also hides it from `checkify`, which fails on a `shard_map` under `jax.set_mesh`.
+    """
+    mesh, layout = shards.mesh, shards.layout
+
+    @custom_vmap
+    def sealed(block: Block) -> tuple[Frame, Sums]:
+        if not any(layout):
+            return on_shard(block)
+        assert block.live is not None
+        return jax.shard_map(
+            on_shard,
+            mesh=mesh,
+            in_specs=(jax.tree.map(lambda x: spec_for(x, layout), block),),
+            out_specs=spec_for(block.live, layout),
+            axis_names=set().union(*layout),
+            check_vma=False,
+        )(jax.tree.map(lambda x: place(x, layout, mesh), block))
+
+    @sealed.def_vmap
+    def rule(size: int, batched: list[Block], block: Block) -> Any:
+        def with_mapped_axis(x: Array, is_mapped: bool) -> Array:
+            return x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
+
+        block = jax.tree.map(with_mapped_axis, block, batched[0])
+        # An Auto axis that was meant for the rows may split the mapped axis instead.
+        free = set(axes_of(mesh, AxisType.Auto)) - set(vocab_axes)
+        mapped = shown_layout(block.values)[0]
+        rest = (tuple(name for name in axes if name not in free) for axes in layout)
+        result = _sealed(jax.vmap(on_shard), Shards(mesh, (mapped, *rest)), vocab_axes)(block)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return sealed
+
+
+def _padded(block: Block, count: int, mesh: AnyMesh) -> Block:
+    """The block with as much more padding as makes its classes divide by `count`."""
+    axis, shape = block.form.axis, block.values.shape
+    if shape[axis] % count == 0:
+        return block
+    real = block.real
+    if real is None:
+        real = jnp.ones([size if i == axis else 1 for i, size in enumerate(shape)], bool)
+
+    # Split tables would lead the compiler to split the gradient of whole logits, and gather it.
+    tables = {"class_weights": block.class_weights, "real": real}
+    tables = jax.tree.map(lambda x: constrain(x, {axis: ()}, mesh), tables)
+    wide = {"values": block.values, "soft": block.soft, **tables}
+    return dataclasses.replace(block, **jax.tree.map(lambda x: pad_to(x, axis, count), wide))

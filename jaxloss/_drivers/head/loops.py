@@ -1,0 +1,223 @@
+"""One pass over the tiles of the logits, with or without gradients.
+
+The outer loop cuts the classes into strips, so that a strip's gradient is finished in float32
+before it is rounded. The inner loop takes chunks of the kept tokens, and stops when they run out.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._drivers.head.tile import Extras, Operands, Tile, Work
+from jaxloss._drivers.head.tiling import Tiling
+from jaxloss._jax.mapped import largest_over_examples
+from jaxloss._jax.refusals import refusing_reverse_mode
+from jaxloss._jax.wanted import only
+from jaxloss._math.stats import keep
+from jaxloss._sharding.axes import Axes, vary_alike, zeros_as
+
+
+class Masks(NamedTuple):
+    kept: Array  # [tokens, 1]
+    real: Array | None  # [1, classes]
+
+
+class _Gradients(NamedTuple):
+    by_token: Any  # Of the first hidden states and of the extras.
+    by_class: Any  # Of the first weight and of the extras.
+    shared: Any
+
+
+def run_pass(
+    work: Work,
+    tiling: Tiling,
+    operands: Operands,
+    masks: Masks,
+    wanted: Operands | None = None,
+    cotangent: Any = None,
+    notes: Any = None,
+) -> tuple[Any, Any, Operands | None]:
+    """Outputs and notes, with a leading axis of strips and 0 for skipped tokens; and gradients.
+
+    Those are formed where `wanted` is not None. They are in the compute type, but for the weight's
+    if there are several strips. `cotangent` and `notes` are as an earlier pass returned them, for
+    the same strips or for whole rows.
+    """
+    operands, masks = _vary(operands, masks, work.axes)
+    width, axis = tiling.classes, tiling.products[0].class_axis
+    classes = operands.weight[0].shape[axis]
+    chunks = _chunk_rows(masks.kept, tiling.tokens)
+    gradients = _Gradients(None, None, None) if wanted is None else _regroup(only(wanted, operands))
+    strips = -(-classes // width)
+    seeds = jax.tree.map(lambda x: jnp.broadcast_to(x, (strips, *x.shape[1:])), (cotangent, notes))
+
+    def zeros(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros_like(x, tiling.products[0].compute_dtype), tree)
+
+    def strip(total: _Gradients, inputs: Any) -> tuple[_Gradients, Any]:
+        fresh, seeds = inputs
+        first = jnp.minimum(fresh, classes - width)  # The last strip may overlap its neighbour.
+        part, real = _cut_strip(operands, masks.real, tiling, first, fresh)
+        start = total._replace(by_class=None)
+        if wanted is not None:
+            start = total._replace(by_class=zeros(_regroup(only(wanted, part)).by_class))
+        found, sums = _over_tokens(work, tiling, part, chunks, real, wanted, seeds, start)
+        if wanted is None or width == classes:
+            return sums, found
+
+        def store(at: int) -> Any:
+            return lambda x, y: lax.dynamic_update_slice_in_dim(x, y.astype(x.dtype), first, at)
+
+        by_class = map(jax.tree.map, (store(axis), store(1)), total.by_class, sums.by_class)
+        return sums._replace(by_class=tuple(by_class)), found
+
+    total = zeros(gradients)._replace(by_class=jax.tree.map(jnp.empty_like, gradients.by_class))
+    if width == classes:
+        total, found = strip(total, (0, jax.tree.map(lambda x: x[0], seeds)))
+        found = jax.tree.map(lambda x: x[None], found)
+    else:
+        # In reverse, so that a strip's own columns overwrite the zeros of the overlap.
+        starts = jnp.arange(0, classes, width, dtype=jnp.int32)
+        total, found = lax.scan(strip, total, (starts, seeds), reverse=True)
+    outputs, notes = found
+    if wanted is None:
+        return outputs, notes, None
+    (hidden, by_token), (weight, by_class), shared = total
+    rest: Any = (None,) * (len(operands.hidden) - 1)
+    extras = Extras(by_token, by_class, shared)
+    return outputs, notes, Operands((hidden, *rest), (weight, *rest), extras)
+
+
+def _vary(operands: Operands, masks: Masks, axes: Axes) -> tuple[Operands, Masks]:
+    """Types the inputs so that a loop has collectives over `axes` only."""
+    hidden, weight, (by_token, by_class, shared) = operands
+    by_row = (by_token, shared, masks.kept)
+    everything = vary_alike((hidden, weight, by_class, masks.real, by_row))
+    hidden, weight, by_class, real, _ = everything
+    by_token, shared, kept = vary_alike(by_row, everything, but=axes)
+    return Operands(hidden, weight, Extras(by_token, by_class, shared)), Masks(kept, real)
+
+
+def _regroup(operands: Operands) -> _Gradients:
+    hidden, weight, (by_token, by_class, shared) = operands
+    return _Gradients((hidden[0], by_token), (weight[0], by_class), shared)
+
+
+def _chunk_rows(kept: Array, size: int) -> tuple[Array, Array]:
+    """The kept tokens' rows in chunks, filled up with rows out of range; and the chunks in use."""
+    tokens, count = kept.shape[0], kept.sum(dtype=jnp.int32)
+    chunks = (tokens + size - 1) // size
+    position = jnp.arange(chunks * size, dtype=jnp.int32)
+    place = keep(kept[:, 0], kept[:, 0].cumsum(dtype=jnp.int32) - 1, chunks * size)
+    rows = (tokens + position).at[place].set(position[:tokens], mode="drop")
+    return rows.reshape(chunks, size), -(-count // size)
+
+
+def _cut_strip(
+    operands: Operands, real: Array | None, tiling: Tiling, first: Array, fresh: Array
+) -> tuple[Operands, Array | None]:
+    """The operands of the columns from `first`, of which those before `fresh` are not real."""
+    width = tiling.classes
+
+    def cut(x: Array, axis: int = 1) -> Array:
+        return lax.dynamic_slice_in_dim(x, first, width, axis)
+
+    real, by_class = jax.tree.map(cut, (real, operands.extras.by_class))
+    weights = tuple(
+        scrub(cut(weight, how.class_axis), real if tiling.formed else None, how.class_axis).astype(
+            how.dtype
+        )
+        for weight, how in zip(operands.weight, tiling.products, strict=True)
+    )
+    if operands.weight[0].shape[tiling.products[0].class_axis] % width:
+        real = keep(real, first + jnp.arange(width, dtype=jnp.int32)[None] >= fresh, False)
+    return Operands(operands.hidden, weights, operands.extras._replace(by_class=by_class)), real
+
+
+def scrub(weight: Array, real: Array | None, class_axis: int) -> Array:
+    """Zeroes the padding of a weight, where a NaN would reach the gradient of every token."""
+    return weight if real is None else keep(real if class_axis else real.T, weight)
+
+
+def _over_tokens(
+    work: Work,
+    tiling: Tiling,
+    operands: Operands,
+    chunks: tuple[Array, Array],
+    real: Array | None,
+    wanted: Operands | None,
+    seeds: Any,
+    total: _Gradients,
+) -> tuple[Any, _Gradients]:
+    """The outputs and notes of one strip, and `total` with its gradients added."""
+    tokens, (all_rows, count) = operands.hidden[0].shape[0], chunks
+
+    @jax.jit  # Traced once, for the types of the results and for the loop.
+    def visit(rows: Array) -> tuple[Any, _Gradients]:
+        def take(tree: Any) -> Any:
+            return jax.tree.map(lambda x: x.at[rows].get(mode="fill", fill_value=0), tree)
+
+        hidden, extras = take(operands.hidden), operands.extras
+        pairs = zip(tiling.products, hidden, operands.weight, strict=True)
+        logits = tuple(
+            how.logits(*pair) if tiling.formed else how.blank(*pair) for how, *pair in pairs
+        )
+        extras = extras._replace(by_token=take(extras.by_token))
+        cotangent, notes = take(seeds)
+        tile = Tile(logits, extras, real, (hidden[0], operands.weight[0]), notes)
+        if wanted is None:
+            # Through the forward rules inside, which a second derivative can differentiate.
+            outputs, _, notes = jax.vjp(
+                lambda z: work(tile._replace(logits=z)), logits, has_aux=True
+            )
+            return (outputs, notes), _Gradients(None, None, None)
+        pulled = work.pull(tile, wanted.extras, cotangent)
+        needed = wanted.hidden[0] is not None, wanted.weight[0] is not None
+        of_hidden, of_weight = tiling.products[0].pull_back(
+            *tile.factors, pulled.of_logits, pulled.by_row, needed
+        )
+        by_token, by_class, shared = pulled.of_extras
+        found = pulled[:2] if cotangent is None else (None, None)
+        return found, _Gradients((of_hidden, by_token), (of_weight, by_class), shared)
+
+    def step(index: Array, state: tuple[Any, _Gradients]) -> tuple[Any, _Gradients]:
+        rows = all_rows[index]
+        found, gradients = visit(rows)
+        where: Any = {"mode": "drop", "unique_indices": True}
+        found = jax.tree.map(lambda x, y: x.at[rows].set(y, **where), state[0], found)
+        by_token = jax.tree.map(lambda x, y: x.at[rows].add(y, **where), state[1][0], gradients[0])
+        return found, _Gradients(by_token, *jax.tree.map(jnp.add, state[1][1:], gradients[1:]))
+
+    found = jax.eval_shape(visit, all_rows[0])[0]
+    found = jax.tree.map(lambda x: zeros_as(x, (tokens, 1), count), found)
+    # Under `vmap`, a loop of mapped length would copy all its state at each step, and a mapped
+    # `cond` the weight for each example. So all examples take as many chunks as the longest.
+    longest = largest_over_examples(count)
+    if tiling.runs_ahead:
+        state = _run_ahead(step, longest, len(all_rows), (found, total))
+    else:
+        state = lax.fori_loop(jnp.zeros_like(longest), longest, step, (found, total))
+    found, total = refusing_reverse_mode(state)
+    # An empty chunk gives zeros only if the parameters are finite. With +0, XLA would reuse the
+    # zeros that the sums start from, and so hold a second array of the weight's size.
+    summed = jax.tree.map(lambda x: keep(count > 0, x, -0.0), total[1:])
+    return found, _Gradients(total.by_token, *summed)
+
+
+def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state: Any) -> Any:
+    """`step` for the first chunk, and for the others before `count`.
+
+    A GPU's host waits for the condition of a loop, last of all when no work is left to hide that.
+    XLA can count these loops instead. It unrolls the first, and then neither writes nor reads the
+    zeros that the sums start from. The bounds are traced, since a `scan` may lose derivative rules.
+    """
+    zero = jnp.zeros_like(count)
+
+    def if_needed(index: Array, state: Any) -> Any:
+        return lax.cond(index < count, step, lambda _, state: state, index, state)
+
+    state = lax.fori_loop(zero, zero + 1, step, state)
+    return state if most == 1 else lax.fori_loop(zero + 1, zero + most, if_needed, state)

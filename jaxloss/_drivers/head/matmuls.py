@@ -1,0 +1,99 @@
+"""The matrix products that make and consume a tile of logits."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss._math.numerics import compute_type, differentiated_as
+from jaxloss._sharding.axes import vary_alike
+
+
+@dataclasses.dataclass(frozen=True)
+class Products:
+    """How one weight matrix meets its hidden states."""
+
+    class_axis: int
+    dtype: np.dtype  # Of the operands.
+    logits_dtype: np.dtype
+    precision: Any  # Never None, which would take the default of whoever traces a rule later.
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        """The type of the logits and of all arithmetic on them."""
+        return np.promote_types(compute_type(self.dtype), compute_type(self.logits_dtype))
+
+    def logits(self, hidden: Array, weight: Array) -> Array:
+        wide = self.compute_dtype
+        stored = self.dtype if self.logits_dtype == self.dtype else wide
+        logits = self._dot(hidden, 1, weight, 1 - self.class_axis, stored).astype(wide)
+        if self.logits_dtype.itemsize >= wide.itemsize:
+            return logits
+        # XLA drops a cast down and up again on a GPU, and may do so in one pass and not the other.
+        rounded = jnp.finfo(self.logits_dtype)
+        return lax.reduce_precision(logits, rounded.nexp, rounded.nmant)
+
+    def blank(self, hidden: Array, weight: Array) -> Array:
+        """Zeros of the logits' type. XLA drops an unused product too, but not under `checkify`."""
+        shape = hidden.shape[0], weight.shape[self.class_axis]
+        return vary_alike(jnp.zeros(shape, self.compute_dtype), (hidden, weight))
+
+    def pull_back(
+        self,
+        hidden: Array,
+        weight: Array,
+        gradient: Array,
+        by_row: Array | None,
+        wanted: tuple[bool, bool],
+    ) -> tuple[Array | None, Array | None]:
+        """The wanted gradients in `hidden` and `weight`, from `by_row * gradient` in the logits."""
+        if self.dtype != np.float16:
+            return self._pull_back(wanted, by_row, hidden, weight, gradient)
+
+        def scaled(hidden: Array, weight: Array, gradient: Array) -> Any:
+            # Whatever the loss scale, the largest entry is brought near the top of the range.
+            power = jnp.maximum(jnp.frexp(jnp.abs(gradient).max())[1] - 15, -120)
+            undo = jnp.ldexp(jnp.ones((), gradient.dtype), power)
+            found = self._pull_back(wanted, None, hidden, weight, gradient / undo)
+            return jax.tree.map(lambda x: x * undo, found)
+
+        # That scale would overflow a tangent.
+        wide = dataclasses.replace(self, dtype=compute_type(self.dtype))
+        twin = functools.partial(wide._pull_back, wanted, None)
+        return differentiated_as(scaled, twin)(hidden, weight, gradient)
+
+    def _pull_back(
+        self,
+        wanted: tuple[bool, bool],
+        by_row: Array | None,
+        hidden: Array,
+        weight: Array,
+        gradient: Array,
+    ) -> tuple[Array | None, Array | None]:
+        wide, of_hidden, of_weight = self.compute_dtype, None, None
+        if wanted[0]:
+            of_hidden = self._dot(gradient, 1, weight, self.class_axis, wide)
+            of_hidden = of_hidden if by_row is None else of_hidden * by_row
+        if wanted[1]:
+            hidden = hidden if by_row is None else hidden.astype(wide) * by_row
+            first, second = (hidden, gradient) if self.class_axis else (gradient, hidden)
+            of_weight = self._dot(first, 0, second, 0, wide)
+        return of_hidden, of_weight
+
+    def _dot(self, a: Array, over_a: int, b: Array, over_b: int, result: np.dtype) -> Array:
+        # Not `dot_general`, which quantisation libraries replace while a model runs. Their version
+        # would reach only the matmuls traced just then, and stay in the cache for later calls.
+        a, b = a.astype(self.dtype), b.astype(self.dtype)
+        if result == np.float64:  # A GPU would multiply in the operands' type, and then widen.
+            a, b = a.astype(result), b.astype(result)
+        return lax.dot(
+            a,
+            b,
+            dimension_numbers=(((over_a,), (over_b,)), ((), ())),
+            precision=self.precision,
+            preferred_element_type=result,
+        )

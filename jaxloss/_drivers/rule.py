@@ -1,0 +1,160 @@
+"""Computes a block's statistics by the fastest route, and gives them their derivative rule."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._backends.xla_gpu import gradient, sweep
+from jaxloss._drivers.dense.shards import count_parts, measure, measure_parts, shown_shards
+from jaxloss._jax.borrow import borrow_derivative
+from jaxloss._jax.mapped import mapped_alike
+from jaxloss._jax.refusals import refusing_forward_mode
+from jaxloss._math import stats
+from jaxloss._math.numerics import poison
+from jaxloss._math.stats import Block, Frame, Route, Sums, keep
+from jaxloss._sharding.axes import vary_alike
+from jaxloss._sharding.layout import Parts, Shards, follow, shown_layout
+
+Preferred: TypeAlias = Callable[[Route, Block], tuple[Frame, Sums]]
+"""A route for a block on one device, which may leave the block to the route that it is given."""
+
+
+def aligned(block: Block) -> Block:
+    """The block with all its arrays laid out and typed as its values are."""
+    return vary_alike(jax.tree.map(lambda x: follow(x, block.values), block))
+
+
+def by_autodiff(block: Block) -> tuple[Block, Frame, Sums]:
+    """As `summarise`, with no custom rule."""
+    block, frame, _ = _measure(functools.partial(_two_passes, None), aligned(block))
+    return block, frame, _definition(None, frame, block)
+
+
+def summarise(
+    block: Block, preferred: Preferred, shards: Shards | None
+) -> tuple[Block, Frame, Sums]:
+    """The frame and the differentiable sums of an aligned block, found on `shards` if given.
+
+    The block comes back too, as the one from which to form the softmax.
+    """
+    # XLA rejects a `shard_map` whose operands are all empty.
+    shards = None if block.values.size == 0 else shards or shown_shards(block)
+    parts = count_parts(block, shards)
+
+    def on_shard(shard: Block) -> tuple[Frame, Sums]:
+        count = parts if shards is None else count_parts(shard)
+        return preferred(functools.partial(in_xla, count), shard)
+
+    route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
+    block, frame, sums = _measure(route, block)
+    # The losses on probabilities have no other implementation that an error could name.
+    given = refusing_forward_mode(block) if block.form.kind == "logits" else block
+    return block, frame, _with_vjp(parts, given, frame, sums)
+
+
+def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sums]:
+    """`summarise` on one device, for a block typed by `vary_alike`. A `frame` spares the search.
+
+    The gradient is not formed in slabs, which XLA would store before it rounds them for a product.
+    """
+    frozen = lax.stop_gradient(block)
+    frame, sums = in_xla(1, frozen) if frame is None else (frame, _definition(1, frame, frozen))
+    return frame, _with_vjp(None, block, frame, sums)
+
+
+def attach(block: Block, frame: Frame, sums: Sums) -> Sums:
+    """`sums`, found elsewhere for a block on one device, with the derivative of the definition."""
+    return borrow_derivative(sums, functools.partial(_definition, 1), frame, vary_alike(block))
+
+
+def recall(block: Block, frame: Frame, sums: Sums) -> Sums:
+    """As `attach`, with the backward pass of `summarise`."""
+    return _with_vjp(1, block, frame, sums)
+
+
+def _measure(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
+    if block.form.softmax:
+        return _revive(route, block)
+    return block, *route(lax.stop_gradient(block))
+
+
+def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
+    """Measures every row, and leaves dead only those that would spoil the gradient."""
+    assert block.live is not None
+    everything = dataclasses.replace(block, live=jnp.ones_like(block.live))
+    frame, sums = route(lax.stop_gradient(everything))
+    assert sums.rest is not None and sums.gap is not None
+    broken = jnp.isnan(sums.rest) | jnp.isnan(sums.gap)
+    live = block.live | ~broken
+    frame = frame._replace(shift=keep(live, frame.shift), broken=broken)
+    # Two gradients reach the logits, and must be added before they are rounded.
+    block = dataclasses.replace(stats.widened(block), live=live)
+    return block, frame, jax.tree.map(lambda x: keep(live, x), sums)
+
+
+def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
+    if on_gpu is None:
+        return portable(*args)
+    return lax.platform_dependent(*args, cuda=on_gpu, default=portable)
+
+
+def in_xla(parts: Parts, block: Block) -> tuple[Frame, Sums]:
+    on_gpu: Route | None = None
+    if parts is not None and sweep.supports(block, parts):
+        on_gpu = sweep.sweep if parts == 1 else functools.partial(measure_parts, sweep.sweep, parts)
+    if parts != 1 and shown_layout(block.values)[block.form.axis]:
+        on_gpu = None  # JAX cannot look up a pivot in parts that an Explicit axis splits.
+    return _by_platform(on_gpu, functools.partial(_two_passes, parts), block)
+
+
+def _two_passes(parts: Parts, block: Block) -> tuple[Frame, Sums]:
+    """Maximum, then sums. On a CPU, XLA reuses these exponentials for the gradient, in place."""
+    frame = stats.find_frame(block)
+    return frame, _definition(parts, frame, block)
+
+
+def _definition(parts: Parts, frame: Frame, block: Block) -> Sums:
+    return stats.block_sums(block, lax.stop_gradient(frame), masked=parts != 1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _with_vjp(parts: Parts, block: Block, frame: Frame, sums: Sums) -> Sums:
+    """Returns `sums`, differentiated as `block_sums` is. Only the inputs are saved."""
+    return mapped_alike(sums, (block, frame))
+
+
+def _forward(parts: Parts, block: Block, frame: Frame, sums: Sums) -> tuple[Sums, Any]:
+    # Second derivatives differentiate this rule, where the sums would look constant.
+    sums = borrow_derivative(sums, functools.partial(_definition, parts), frame, block)
+    return mapped_alike(sums, (block, frame)), (block, frame)
+
+
+def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, None]:
+    block, frame = saved
+    on_gpu = (
+        functools.partial(gradient.gradient, parts) if gradient.supports(block, parts) else None
+    )
+    portable = functools.partial(_values_gradient, parts)
+    values = _by_platform(on_gpu, portable, block, frame, cotangent)
+    others = _pull_back(parts, block, frame, cotangent)
+    return dataclasses.replace(others, values=values), None, None
+
+
+def _pull_back(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Block:
+    return jax.vjp(functools.partial(_definition, parts, frame), block)[1](cotangent)[0]
+
+
+def _values_gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
+    values = _pull_back(parts, block, frame, cotangent).values
+    if cotangent.rest is None and cotangent.gap is not None:
+        # With no normaliser, the NaN of an invalid row would reach one entry at most.
+        return poison(values, jnp.isnan(cotangent.gap))
+    return values
+
+
+_with_vjp.defvjp(_forward, _backward)

@@ -1,0 +1,158 @@
+"""The stages on either side of the statistics, which the dense losses and the fused head share."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss._checks import SCALAR_RANGES
+from jaxloss._jax.faults import reported
+from jaxloss._math import stats
+from jaxloss._math.merge import merge
+from jaxloss._math.numerics import compute_type, poison
+from jaxloss._math.objectives import Objective, objective
+from jaxloss._math.options import Inputs, Plan, Scalars
+from jaxloss._math.reduction import Rows
+from jaxloss._math.stats import Block, Form, Frame, Sums, keep
+from jaxloss._math.targets import Targets, make_targets
+from jaxloss._sharding.axes import bound_size, shard_start
+from jaxloss._sharding.layout import follow, mesh_of, place, whole
+
+
+class Canonical(NamedTuple):
+    values: Array
+    targets: Targets
+    class_weights: Array | None
+    scalars: Scalars
+
+
+class Columns(NamedTuple):
+    """Facts about a range of classes, shaped to broadcast against its logits."""
+
+    first: Array  # The class in its first column.
+    real: Array | None
+    class_weights: Array | None
+
+
+def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
+    values, dtype = inputs.values, compute_type(inputs.values.dtype)
+    weights, class_weights, scalars = jax.tree.map(
+        lambda x: jnp.asarray(x, dtype), (inputs.weights, inputs.class_weights, inputs.scalars)
+    )
+    targets = make_targets(
+        inputs.labels,
+        inputs.mask,
+        weights,
+        values=values,
+        axis=plan.axis,
+        classes=plan.classes,
+        ignore_index=plan.ignore_index,
+    )
+    checked = {}
+    for name, value in scalars._asdict().items():
+        if value is not None:
+            wanted, allowed = SCALAR_RANGES[name]
+            value = place(value, (), mesh_of(value))  # Drops any `reduced` Explicit axes.
+            checked[name] = poison(value, reported(~allowed(value), f"{name} must be {wanted}"))
+    return Canonical(values, targets, class_weights, scalars._replace(**checked))
+
+
+def describe_columns(column: Array, axis: int, class_weights: Array | None, plan: Plan) -> Columns:
+    """This shard's columns, which `column` numbers from 0 along `axis`."""
+    width = column.shape[axis]
+    first = shard_start(width, plan.vocab_axes)
+    padded = plan.classes != width * bound_size(plan.vocab_axes)
+    real = column + first < plan.classes if padded else None
+    if class_weights is not None:
+        if class_weights.shape == (width,):
+            others = (*range(axis), *range(axis + 1, column.ndim))
+            class_weights = jnp.expand_dims(class_weights, others)
+        else:
+            class_weights = stats.look_up(whole(class_weights, mesh_of(column)), column + first)
+        class_weights = keep(real, follow(class_weights, column))
+    return Columns(first, real, class_weights)
+
+
+def scale_of(scalars: Scalars, plan: Plan, dtype: Any) -> Array | None:
+    """What turns a score into a final logit."""
+    if plan.softcap is None and scalars.temperature is None:
+        return None
+    scale = jnp.asarray(plan.softcap or 1, compute_type(dtype))
+    return scale if scalars.temperature is None else scale / scalars.temperature
+
+
+def merge_rows(
+    frame: Frame,
+    sums: Sums,
+    first: Array | int,
+    scalars: Scalars,
+    plan: Plan,
+    stacked: bool = False,
+) -> tuple[Frame, Sums]:
+    """`merge`, over the shards of the classes."""
+    scale = scale_of(scalars, plan, frame.shift.dtype)
+    return merge(frame, sums, scale, first, plan.vocab_axes, steep=plan.steep, stacked=stacked)
+
+
+def make_block(
+    values: Array, targets: Targets, columns: Columns, scalars: Scalars, plan: Plan
+) -> Block:
+    label = None if targets.label is None else targets.label - columns.first
+    form = Form(
+        plan.kind,
+        plan.axis,
+        plan.softcap,
+        spread=scalars.label_smoothing is not None,
+        peaks=plan.return_metrics,
+        softmax=plan.return_softmax,
+        moment=plan.return_entropy,
+        steep=plan.steep,
+    )
+    scale = scale_of(scalars, plan, values.dtype)
+    return Block(
+        values, label, targets.soft, columns.class_weights, scale, targets.kept, columns.real, form
+    )
+
+
+def finish(frame: Frame, sums: Sums, targets: Targets, scalars: Scalars, plan: Plan) -> Objective:
+    """The objective of whole rows."""
+    # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
+    shift, scale = keep(targets.kept, frame.shift), scale_of(scalars, plan, frame.shift.dtype)
+    return objective(sums, shift, scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
+
+
+def weighted(x: Array, targets: Targets) -> Array:
+    x = keep(targets.kept, x)
+    return x if targets.weights is None else x * targets.weights
+
+
+def to_rows(loss: Array, mass: Array | None, targets: Targets) -> Rows:
+    """Adds each row's share of the mean's denominator, which with class weights has its `mass`."""
+    weight = weighted(jnp.ones_like(targets.kept, loss.dtype), targets)
+    share = weight if mass is None else weighted(mass, targets)
+    if targets.weights is None:
+        return Rows(loss, share)
+    # Class weights can make the shares cancel where the row weights alone do not.
+    shares = (weight,) if mass is None else (weight, share)
+    return Rows(loss, share, tuple((x, jnp.sign(weight) * x) for x in shares))
+
+
+def weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool) -> Rows:
+    """The rows' results, with the class axis still at size 1."""
+    bad = targets.invalid | (targets.kept & row.void & row.has_terms)
+    rows = to_rows(
+        weighted(poison(row.loss, bad), targets), row.mass if by_class else None, targets
+    )
+    if frame.peak is None:
+        return rows
+    nll = poison(row.nll, bad)
+    wanted = targets.label if frame.soft_peak is None else frame.soft_peak.column
+    correct = keep((frame.peak.column == wanted) & ~jnp.isnan(nll), rows.share)
+    return rows._replace(nll=weighted(nll, targets), correct=correct, invalid=targets.invalid)
+
+
+def public(*parts: Any) -> Any:
+    """The first part alone, or a tuple with the others that were asked for."""
+    first, *others = (part for part in parts if part is not None)
+    return (first, *others) if others else first

@@ -1,0 +1,17 @@
+"""Reads a constant that `jit` has wrapped in a tracer."""
+
+import contextlib
+from typing import Any
+
+from jaxloss import _checks as checks
+
+
+def is_one(x: Any) -> bool:
+    """Under `jit` even a constant is a tracer, which `full_lower` unwraps.
+
+    JAX plans to delete that method. No cotangent under `jit` is then known to be 1.
+    """
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        x = x.full_lower()
+    value = checks.concrete(x)
+    return value is not None and bool(value == 1)

@@ -1,0 +1,155 @@
+"""A kernel call that is built only when its program is lowered, after every transformation.
+
+By then it is known which results are used, so a gradient that nothing reads is never written.
+The mapped axes of `vmap` and the shards of Explicit mesh axes are known too, and the platform.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir, partial_eval
+from jax.sharding import AxisType
+
+from jaxloss._checks import cannot_run
+from jaxloss._sharding.layout import axes_of, mesh_of, on_mesh, place, shown_layout, spec_for
+
+Kernel = Callable[..., Any]
+"""Takes the types of the wanted results, with None for the others, and then the operands."""
+
+_call = Primitive("jaxloss_kernel")
+_call.multiple_results = True
+
+
+class _Spec(NamedTuple):
+    named: bool  # If not, the call lies in a branch for CUDA alone.
+    kernel: Kernel
+    rank: int | None
+    operands: Any  # The structures of both trees.
+    results: Any
+    like: tuple[tuple[int, Any] | None, ...]  # Each wanted result's model operand, and its type.
+
+
+def call(named: bool, kernel: Kernel, rank: int | None, results: Any, *operands: Any) -> Any:
+    """Calls `kernel`, which has no derivative. Each result is given as `(operand, dtype)`.
+
+    Operands of rank 0 stay so unless `vmap` maps them. The others get each mapped axis in front,
+    unless the kernel takes only a first operand of `rank`: it is then called for each example.
+    The first operand leads the layout on a mesh, and its rows must be independent of each other.
+    """
+    leaves, operand_tree = jax.tree.flatten(operands)
+    pairs, result_tree = jax.tree.flatten(results, is_leaf=lambda x: type(x) is tuple)
+    position = {id(x): i for i, x in enumerate(leaves)}
+    like = tuple((position[id(x)], jnp.dtype(dtype)) for x, dtype in pairs)
+    found = _call.bind(*leaves, spec=_Spec(named, kernel, rank, operand_tree, result_tree, like))
+    return jax.tree.unflatten(result_tree, found)
+
+
+@_call.def_abstract_eval
+def _types(*operands: Any, spec: _Spec) -> list[Any]:
+    return [
+        operands[i].update(dtype=dtype, weak_type=False) for i, dtype in filter(None, spec.like)
+    ]
+
+
+@_call.def_impl
+def _eagerly(*operands: Array, spec: _Spec) -> list[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_call.bind, spec=spec))(*operands)
+
+
+def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    equation = others[-1]  # JAX 0.12 has an argument more.
+    if not any(used):
+        return [False] * len(equation.invars), None
+    spec, flags = equation.params["spec"], iter(used)
+    like = tuple(x if x and next(flags) else None for x in spec.like)
+    results = [x for x, is_used in zip(equation.outvars, used, strict=True) if is_used]
+    smaller = equation.replace(params={"spec": spec._replace(like=like)}, outvars=results)
+    return [True] * len(equation.invars), smaller
+
+
+def _map(axis: Any, operands: Any, dimensions: Any, *, spec: _Spec) -> tuple[Any, list[Any]]:
+    if all(at is None for at in dimensions):
+        results = _call.bind(*operands, spec=spec)
+        return results, [None] * len(results)
+    models = {0, *(i for i, _ in filter(None, spec.like))}
+
+    def in_front(index: int, x: Array, at: int | None) -> Array:
+        if at is None and spec.rank is not None and index not in models:
+            return x[None]  # Shared by the examples, and not copied for each.
+        return batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis)
+
+    pairs = enumerate(zip(operands, dimensions, strict=True))
+    operands = [in_front(i, x, at) if jnp.ndim(x) else x for i, (x, at) in pairs]
+    results = _call.bind(*operands, spec=spec)
+    return results, [0] * len(results)
+
+
+def _local_types(spec: _Spec, operands: Any) -> list[Any]:
+    return [x and jax.ShapeDtypeStruct(operands[x[0]].shape, x[1]) for x in spec.like]
+
+
+def _blanks(*operands: Array, spec: _Spec) -> list[Array]:
+    """For results that are empty, or never computed."""
+    return [jnp.zeros(x.shape, x.dtype) for x in jax.tree.leaves(_local_types(spec, operands))]
+
+
+def _compiled(spec: _Spec, *operands: Array) -> list[Array]:
+    shape = operands[0].shape
+    symbolic = not all(isinstance(size, int) for size in shape)  # Only a mapped axis can be.
+    if symbolic or len(shape) > (spec.rank or len(shape)):
+
+        def on_slices(slices: list[Any]) -> list[Array]:
+            pairs = zip(slices, operands, strict=True)
+            return _compiled(spec, *(x.reshape(x.shape[1:]) if y is None else y for y, x in pairs))
+
+        return lax.map(on_slices, [x if x.shape[:1] == shape[:1] else None for x in operands])
+    wanted = jax.tree.unflatten(spec.results, _local_types(spec, operands))
+    return jax.tree.leaves(spec.kernel(wanted, *jax.tree.unflatten(spec.operands, operands)))
+
+
+def _interpreted(spec: _Spec, *operands: Array) -> list[Array]:
+    """In a callback, because the interpreter's side effects would bar most transformations."""
+    from jaxloss._jax.mosaic import interpret
+
+    run = interpret(functools.partial(_compiled, spec))
+    return jax.pure_callback(run, jax.tree.leaves(_local_types(spec, operands)), *operands)
+
+
+def _on_shards(run: Callable[..., list[Array]], *operands: Array, spec: _Spec) -> list[Array]:
+    if operands[0].size == 0:  # A `vmap` over nothing.
+        return _blanks(*operands, spec=spec)
+    mesh, layout = mesh_of(operands), shown_layout(operands[0])
+    if not (explicit := axes_of(mesh, AxisType.Explicit)):
+        return run(spec, *operands)
+    with on_mesh(mesh):
+        return jax.shard_map(
+            functools.partial(run, spec),
+            mesh=mesh,
+            in_specs=tuple(spec_for(x, layout) for x in operands),
+            out_specs=[spec_for(operands[i], layout) for i, _ in filter(None, spec.like)],
+            axis_names=set(explicit),
+            check_vma=False,
+        )(*(place(x, layout, mesh) for x in operands))
+
+
+def _elsewhere(context: Any, *operands: Any, spec: _Spec) -> Any:
+    from jaxloss._jax.mosaic import is_interpreted
+
+    if spec.named and not is_interpreted():
+        platforms = " and ".join(context.platforms or context.module_context.platforms)
+        raise cannot_run(f"runs on a CUDA GPU, but this program is compiled for {platforms}")
+    # Before JAX 0.12, an export for several platforms lowers each branch for all of them.
+    run = functools.partial(_on_shards, _interpreted) if spec.named else _blanks
+    return mlir.lower_fun(run)(context, *operands, spec=spec)
+
+
+partial_eval.dce_rules[_call] = _drop_unused
+batching.fancy_primitive_batchers[_call] = _map
+mlir.register_lowering(_call, _elsewhere)
+mlir.register_lowering(_call, mlir.lower_fun(functools.partial(_on_shards, _compiled)), "cuda")

@@ -1,0 +1,59 @@
+"""Trees with None in place of each leaf whose gradient is not wanted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxloss._jax.mapped import mapped_alike
+
+
+def perturbed(arguments: Any) -> Any:
+    """The wanted leaves among the arguments of a forward rule with `symbolic_zeros`.
+
+    With `jax_remat3`, `jax.checkpoint` calls the rule with every leaf perturbed, integers too.
+    """
+
+    def if_wanted(x: Any) -> Any:
+        return x.value if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) else None
+
+    return jax.tree.map(if_wanted, arguments)
+
+
+def only(wanted: Any, tree: Any) -> Any:
+    """`tree`, with None wherever `wanted` has None."""
+    return _by_leaf(lambda flag, x: None if flag is None else x, wanted, tree)
+
+
+def filled(wanted: Any, tree: Any) -> Any:
+    """`wanted`, with the leaves of `tree` wherever it has None."""
+    return _by_leaf(lambda new, old: old if new is None else new, wanted, tree)
+
+
+def save_wanted(wanted: Any, inputs: Any, result: Any) -> Any:
+    """`wanted` as residuals of a `custom_vjp`, whose layout is the same whatever is wanted.
+
+    A cached `jit` shares one `custom_vjp` between all its callers. JAX traces the forward rule
+    once for each set of perturbed inputs, but remembers the residuals' tree, and their axes under
+    `vmap`, from the latest trace only. A backward pass would read its residuals by the layout of
+    another call. So each leaf of `inputs` gets an array, which is a boolean scalar if it is not
+    wanted, and all are mapped whenever the rule's `result` is. (An empty array that leaves a
+    `shard_map` can crash the compiler of JAX 0.11.2.)
+    """
+    absent = jax.tree.map(lambda _: jnp.zeros((), bool), inputs)
+    return mapped_alike(filled(wanted, absent), result)
+
+
+def save_flags(wanted: Any, inputs: Any) -> Any:
+    """As `save_wanted`, if only the places of the wanted leaves matter."""
+    return save_wanted(jax.tree.map(lambda _: jnp.zeros(()), wanted), inputs, None)
+
+
+def load_wanted(saved: Any) -> Any:
+    """The inverse of `save_wanted`."""
+    return jax.tree.map(lambda x: None if x.dtype == bool else x, saved)
+
+
+def _by_leaf(function: Callable[[Any, Any], Any], first: Any, second: Any) -> Any:
+    return jax.tree.map(function, first, second, is_leaf=lambda x: x is None)

@@ -1,1 +1,0 @@
-"""The kernels, which alone use Pallas. They are imported when one is first lowered."""

@@ -1,1 +1,0 @@
-"""The public functions, and the argument handling that they share."""

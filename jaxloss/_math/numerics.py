@@ -1,0 +1,107 @@
+"""Small operations whose values and derivatives stay right at 0, infinity and NaN."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+LOG_OF_ZERO = -1e20
+
+# sinh(x) / x in powers of x**2, highest first: the minimax fit for the relative error of tanh,
+# which it holds below 6e-8.
+_SINH_SERIES: Any = (3.38719e-8, 2.624018e-6, 1.9911512e-4, 8.332053e-3, 0.16666725, 1.0)
+
+
+def compute_type(dtype: DTypeLike) -> np.dtype:
+    """The type in which arithmetic on inputs of `dtype` is done."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def power_below(number: int) -> int:
+    """The largest power of two that is at most `number`, or 1."""
+    return 1 << max(number.bit_length() - 1, 0)
+
+
+@jax.custom_jvp
+def times(factor: Array, value: Array) -> Array:
+    """`factor * value`, with `0 * inf = 0` and no gradient to `factor` from an infinite value."""
+    return factor * jnp.where((factor == 0) & jnp.isinf(value), 0, value)
+
+
+times.defjvps(
+    lambda tangent, _, factor, value: tangent * jnp.where(jnp.isinf(value), 0, value),
+    lambda tangent, _, factor, value: factor * tangent,
+)
+
+
+def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which gives way to a more careful `twin` when it is differentiated.
+
+    For use in the head's loops only. Elsewhere JAX may drop the rule, as `borrow.py` explains.
+    """
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
+    return wrapped
+
+
+def tanh(x: Array) -> Array:
+    return _tanh32(x) if x.dtype == np.float32 else jnp.tanh(x)
+
+
+@jax.custom_jvp
+def _tanh32(x: Array) -> Array:
+    """`sinh / sqrt(1 + sinh**2)`, within 4e-7 and with no division, unlike XLA's `tanh`.
+
+    On a GPU a soft-capped loss is bound by arithmetic, and this saves it 4% to 8%. The quotient
+    damps the error of `sinh` where that is large, so a short polynomial serves everywhere.
+    """
+    sinh = _sinh32(x)
+    return sinh * lax.rsqrt(1 + sinh * sinh)
+
+
+_tanh32.defjvps(lambda tangent, _, x: tangent * lax.rsqrt(1 + _sinh32(x) * _sinh32(x)) ** 2)
+
+
+def _sinh32(x: Array) -> Array:
+    x = jnp.clip(x, -100, 100)  # Keeps the square of the result finite.
+    square, series = x * x, _SINH_SERIES[0]
+    for coefficient in _SINH_SERIES[1:]:
+        series = series * square + coefficient
+    return x * series
+
+
+def divide(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or the numerator where the denominator is 0."""
+    return numerator / jnp.where(denominator == 0, 1, denominator)
+
+
+def poison(x: Array, bad: Array) -> Array:
+    """`x`, with a NaN value and a NaN gradient where `bad`.
+
+    Selecting NaN would leave the gradient finite, and `optax.apply_if_finite` would take the step.
+    """
+    return x * nan_or_one(bad).astype(x.dtype)
+
+
+def nan_or_one(bad: Array) -> Array:
+    """Chosen as bits, since `jax_debug_nans` would stop at a constant NaN before any real one."""
+    nan, one = np.array([np.nan, 1], np.float32).view(np.int32)
+    return lax.bitcast_convert_type(jnp.where(bad, nan, one), jnp.float32)
+
+
+@jax.custom_jvp
+def log_probability(p: Array) -> Array:
+    """`log(p)`, where `log(0)` is `LOG_OF_ZERO` with gradient 0."""
+    return jnp.maximum(jnp.log(p), LOG_OF_ZERO)
+
+
+log_probability.defjvps(lambda tangent, _, p: tangent / jnp.where(p == 0, jnp.inf, p))
+
+
+def leading(x: Any, rank: int) -> Any:
+    """`x` with trailing axes of size 1, so that it broadcasts from the left."""
+    return x.reshape(x.shape + (1,) * (rank - x.ndim))

@@ -1,0 +1,78 @@
+"""Labels, masks and row weights: which rows count, and which are invalid."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxloss import _checks as checks
+from jaxloss._jax.faults import reported
+from jaxloss._math.stats import keep
+from jaxloss._sharding.layout import follow
+
+
+class Targets(NamedTuple):
+    """All of the input's rank. All but `soft` have the class axis at size 1."""
+
+    label: Array | None  # An int32 class, 0 in ignored and invalid rows.
+    soft: Array | None
+    kept: Array
+    invalid: Array  # Kept rows with a label out of range, or a mask that is neither 0 nor 1.
+    weights: Array | None
+
+
+def is_ignored(labels: Any, ignore_index: int | None) -> Any:
+    """Compares in the labels' own type, where JAX would wrap -100 to the uint8 156."""
+    info = jnp.iinfo(labels.dtype)
+    if ignore_index is None or not info.min <= ignore_index <= info.max:
+        return labels != labels
+    return labels == labels.dtype.type(ignore_index)
+
+
+def is_out_of_range(label: Any, classes: int) -> Any:
+    return (label < 0) | (label >= classes)
+
+
+def read_mask(mask: Array) -> tuple[Array, Array | None]:
+    """The mask as booleans and, if it is floating, where it is neither 0 nor 1."""
+    if not jnp.issubdtype(mask.dtype, jnp.floating):
+        return mask.astype(bool), None
+    return mask != 0, reported((mask != 0) & (mask != 1), checks.MASK_VALUES)
+
+
+def make_targets(
+    labels: Array | None,
+    mask: Array | None,
+    weights: Array | None,
+    *,
+    values: Array,
+    axis: int,
+    classes: int,
+    ignore_index: int | None,
+) -> Targets:
+    """The targets for `values`, laid out on the mesh as those are."""
+    batch = values.shape[:axis] + values.shape[axis + 1 :]
+
+    def per_row(x: Array) -> Array:
+        x = x.squeeze(axis) if x.ndim > len(batch) else x
+        return follow(jnp.expand_dims(jnp.broadcast_to(x, batch), axis), values)
+
+    kept, bad_mask = jax.tree.map(per_row, read_mask(jnp.asarray(True) if mask is None else mask))
+    labels = jnp.int32(0) if labels is None else labels
+    if checks.is_integer(labels):
+        labels = per_row(labels)
+        kept &= ~is_ignored(labels, ignore_index)
+        label = checks.saturate(labels, classes)
+        invalid = reported(
+            kept & is_out_of_range(label, classes),
+            f"{{}} labels lie outside [0, {classes}) and are not ignored",
+        )
+        targets = Targets(keep(kept & ~invalid, label), None, kept, invalid, None)
+    else:
+        soft = keep(None if mask is None else kept, follow(labels, values))
+        targets = Targets(None, soft, kept, jnp.zeros_like(kept), None)
+    if bad_mask is not None:
+        # Whatever the label: an additive attention mask is 0 on every row that has one.
+        targets = targets._replace(kept=kept | bad_mask, invalid=targets.invalid | bad_mask)
+    return targets._replace(weights=None if weights is None else keep(kept, per_row(weights)))

@@ -1,0 +1,1 @@
+"""Softmax and cross entropy over segments, with their sharding and their kernel."""

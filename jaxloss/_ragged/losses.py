@@ -1,0 +1,112 @@
+"""The jitted path of the functions on ragged data."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxloss import _checks as checks
+from jaxloss._backends.hopper.common import on_cuda
+from jaxloss._jax.faults import reported
+from jaxloss._math.numerics import compute_type, leading, poison, times
+from jaxloss._math.reduction import Rows, reduce_rows
+from jaxloss._math.targets import read_mask
+from jaxloss._ragged import segments, sequence_call
+from jaxloss._ragged import softmax as core
+from jaxloss._ragged.parts import Part, over_parts
+from jaxloss._ragged.segments import Segments
+from jaxloss._sharding.axes import Axes, bound_size, vary_alike
+from jaxloss._sharding.layout import mesh_of, on_mesh, whole
+
+
+def as_offsets(table: Any, size: int, are_lengths: bool) -> tuple[Any, Any]:
+    """The int32 offsets, and which of them are out of order or out of range."""
+    xp = np if isinstance(table, np.ndarray) else jnp
+    offsets = checks.saturate(table, size + 1)
+    if are_lengths:
+        offsets = xp.pad(xp.cumsum(offsets, dtype=np.int32), (1, 0))
+    return offsets, (offsets < xp.pad(offsets[:-1], (1, 0))) | (offsets > size)
+
+
+def _for_each_entry(mask: Array | None, x: Array) -> Array | None:
+    if mask is None:
+        return None
+    mask = leading(mask, x.ndim)
+    return jnp.broadcast_to(mask, x.shape[:1] + mask.shape[1:])
+
+
+def _apply(x: Array, groups: Segments, mask: Array | None, log: bool) -> tuple[Array, Array]:
+    """The softmax or its logarithm, and which entries take part in it."""
+    x, present = x.astype(compute_type(x.dtype)), leading(groups.inside(), x.ndim)
+    if mask is not None:
+        kept, bad = read_mask(mask)
+        x, present = x if bad is None else poison(x, bad), present & kept
+    x, groups = vary_alike((jnp.where(present, x, -jnp.inf), groups))
+    if log:
+        # The select keeps the cotangents of absent entries out of their segment's sum.
+        return jnp.where(present, core.log_softmax(x, groups), -jnp.inf), present
+    return core.softmax(x, groups), present
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "are_lengths", "implementation"))
+def softmax_of_sequences(
+    x: Array, table: Array, axes: Axes, are_lengths: bool, implementation: str | None
+) -> Array:
+    size, mesh = x.shape[0] * bound_size(axes), mesh_of((x, table))
+
+    def on_part(part: Part, x: Array, offsets: Array) -> Array:
+        groups = segments.from_offsets(offsets, x.shape[0], part)
+        return _apply(x, groups, None, log=False)[0].astype(x.dtype)
+
+    with on_mesh(mesh):
+        offsets, bad = as_offsets(whole(jnp.asarray(table), mesh), size, are_lengths)
+        bad = reported(bad.any(), f"offsets must ascend within [0, {size}]")
+        # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.
+        everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * size
+        offsets = jnp.where(bad, everything, jnp.append(offsets, offsets[-1]))
+
+        def portable() -> Array:
+            return over_parts(on_part, axes, (poison(x, bad),), (offsets,))
+
+        if not sequence_call.takes(implementation, x, axes):
+            return portable()
+        return on_cuda(
+            implementation, lambda: sequence_call.softmax(implementation, x, offsets, bad), portable
+        )
+
+
+@functools.partial(jax.jit, static_argnames=("count", "axes", "are_sorted", "log"))
+def softmax_of_segments(
+    x: Array, ids: Array, mask: Array | None, count: int, axes: Axes, are_sorted: bool, log: bool
+) -> Array:
+    def on_part(part: Part, x: Array, ids: Array, mask: Array | None) -> Array:
+        groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=are_sorted)
+        return _apply(x, groups, mask, log)[0].astype(x.dtype)
+
+    return over_parts(on_part, axes, (x, ids, _for_each_entry(mask, x)))
+
+
+@functools.partial(jax.jit, static_argnames=("count", "axes", "reduction"))
+def loss_of_segments(
+    logits: Array,
+    labels: Array,
+    ids: Array,
+    mask: Array | None,
+    count: int,
+    axes: Axes,
+    reduction: str,
+) -> Array:
+    def on_part(part: Part, x: Array, labels: Array, ids: Array, mask: Array | None) -> Any:
+        groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=False)
+        log_p, present = _apply(x, groups, mask, log=True)
+        labels = jnp.where(present, labels.astype(log_p.dtype), 0)
+        negative = reported(labels < 0, "segment labels must not be negative")
+        loss = groups.sum(poison(times(labels, -log_p), negative))
+        counted = groups.sum((labels > 0).astype(loss.dtype)) > 0
+        return Rows(loss, counted.astype(loss.dtype))
+
+    entries = (logits, labels, ids, _for_each_entry(mask, logits))
+    return reduce_rows(over_parts(on_part, axes, entries, tables=True), reduction)[0]

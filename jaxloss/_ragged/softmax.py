@@ -1,0 +1,80 @@
+"""The softmax and log-softmax within segments, with their derivative rules.
+
+Inputs are in the compute type and hold -inf wherever they are masked or outside all segments.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._math.numerics import divide
+from jaxloss._ragged.segments import Segments
+
+
+def _distances(x: Array, segments: Segments) -> tuple[Array, Array]:
+    """Each entry less the maximum of its segment, and those maxima."""
+    largest = segments.max(lax.stop_gradient(x))
+    shift = segments.spread(jnp.where(largest == -jnp.inf, 0, largest))
+    return jnp.where(x == -jnp.inf, -jnp.inf, x - shift), largest
+
+
+def probabilities(x: Array, segments: Segments) -> Array:
+    relative = jnp.exp(_distances(x, segments)[0])
+    return jnp.where(relative == 0, 0, divide(relative, segments.spread(segments.sum(relative))))
+
+
+def pull_back(p: Array, cotangent: Array, segments: Segments) -> Array:
+    # The cotangent of a zero probability is often infinite, as under a logarithm.
+    cotangent = jnp.where(p == 0, 0, cotangent)
+    mean = segments.spread(segments.sum(p * cotangent))
+    return jnp.where(p == 0, 0, p * (cotangent - mean))
+
+
+def _softmax_forward(x: Array, segments: Segments) -> tuple[Array, tuple[Array, Segments]]:
+    p = probabilities(x, segments)
+    return p, (p, segments)
+
+
+def _softmax_backward(saved: tuple[Array, Segments], cotangent: Array) -> tuple[Array, None]:
+    return pull_back(saved[0], cotangent, saved[1]), None
+
+
+softmax = jax.custom_vjp(probabilities)
+softmax.defvjp(_softmax_forward, _softmax_backward)
+
+
+def _log_softmax_forward(
+    x: Array, segments: Segments
+) -> tuple[Array, tuple[Array, Array, Segments]]:
+    distance, largest = _distances(x, segments)
+    # The 1 of each maximum is counted apart, so that it does not absorb a tiny remainder.
+    top = (distance == 0).astype(x.dtype)
+    occupied = largest != -jnp.inf
+    excess = segments.sum(jnp.exp(distance) - top) + (segments.sum(top) - occupied.astype(x.dtype))
+    log_p = jnp.where(x == -jnp.inf, -jnp.inf, distance - segments.spread(jnp.log1p(excess)))
+    return log_p, (log_p, occupied, segments)
+
+
+def _log_softmax_backward(
+    saved: tuple[Array, Array, Segments], cotangent: Array
+) -> tuple[Array, None]:
+    log_p, occupied, segments = saved
+    # At most one entry dominates a segment. Its 1 - p is taken from expm1, not by cancellation.
+    dominant = log_p > -0.5
+    own = jnp.where(dominant, cotangent, 0)
+    rest = segments.sum(jnp.where(dominant, 0, cotangent))
+    p = jnp.exp(log_p)
+    gradient = jnp.where(
+        dominant,
+        -own * jnp.expm1(log_p) - p * segments.spread(rest),
+        cotangent - p * segments.spread(rest + segments.sum(own)),
+    )
+    return jnp.where(segments.spread(occupied), gradient, 0), None
+
+
+@jax.custom_vjp
+def log_softmax(x: Array, segments: Segments) -> Array:
+    return _log_softmax_forward(x, segments)[0]
+
+
+log_softmax.defvjp(_log_softmax_forward, _log_softmax_backward)

@@ -1,6 +1,7 @@
 """What importing jaxloss brings with it, and what its adapters may import."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -33,8 +34,8 @@ def test_a_missing_extra_is_named():
     assert 'pip install ".[flax]"' in result.stderr.splitlines()[-1]
 
 
-def imports(folder):
-    for path in folder.rglob("*.py"):
+def imports(source):
+    for path in source.rglob("*.py") if source.is_dir() else [source]:
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -46,3 +47,21 @@ def test_adapters_use_the_public_functions_only(adapter):
     names = set(imports(Path(jaxloss.__file__).parent / adapter))
     helpers = {"jaxloss._extras.require", "jaxloss._jax.borrow.borrow_derivative"}  # No maths.
     assert {name for name in names if name.startswith("jaxloss._")} <= helpers
+
+
+# Each may import only from itself and from those before it.
+LAYERS = "typing _extras _checks _sharding _jax _math _backends _ragged _drivers _api".split()  # noqa: SIM905
+
+
+def test_imports_point_one_way():
+    """Imports inside functions count too."""
+    root, graph = Path(jaxloss.__file__).parent, {}
+    paths = {".".join(p.relative_to(root).with_suffix("").parts): p for p in root.rglob("*.py")}
+    for module, path in paths.items():
+        names = [name.removeprefix("jaxloss.") for name in imports(path) if "jaxloss." in name]
+        graph[module] = {x for name in names for x in (name, name.rpartition(".")[0]) if x in paths}
+        if (layer := module.split(".")[0]) in LAYERS:
+            allowed = LAYERS[: LAYERS.index(layer) + 1]
+            assert {other.split(".")[0] for other in graph[module]} <= set(allowed), module
+    assert len(graph["_api.linear"]) > 3
+    graphlib.TopologicalSorter(graph).prepare()  # Raises for a cycle.

@@ -1,13 +1,42 @@
 """Cross entropy on logits."""
 
-from typing import Any
+from typing import Any, Literal, Unpack, overload
+
+from jax import Array
 
 from jaxloss._api.dense_checks import prepare
+from jaxloss._api.keywords import LogitKeywords
 from jaxloss._checks import ArrayInput, Scalar, errors_of
 from jaxloss._drivers.dense.one_pass import loss_on_logits
+from jaxloss._math.metrics import Metrics
 from jaxloss._sharding.axes import AxisName
+from jaxloss.typing import Implementation, Reduction
 
 
+@overload
+def cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[False] = False,
+    **options: Unpack[LogitKeywords],
+) -> Array: ...
+@overload
+def cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[True],
+    **options: Unpack[LogitKeywords],
+) -> tuple[Array, Metrics]: ...
+@overload
+def cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: bool,
+    **options: Unpack[LogitKeywords],
+) -> Array | tuple[Array, Metrics]: ...
 def cross_entropy(
     logits: ArrayInput,
     labels: ArrayInput,
@@ -22,12 +51,12 @@ def cross_entropy(
     temperature: Scalar | None = None,
     z_loss: Scalar = 0.0,
     num_classes: int | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
 ) -> Any:
     """Softmax cross entropy between logits and class indices or soft labels.
 
@@ -87,12 +116,55 @@ def cross_entropy(
         >>> print(f"{loss:.4f}")
         0.4076
     """
-    arguments = dict(locals())
     with errors_of("cross_entropy"):
-        inputs, plan = prepare("logits", arguments.pop("logits"), **arguments)
+        inputs, plan = prepare(
+            "logits",
+            logits,
+            labels,
+            axis=axis,
+            ignore_index=ignore_index,
+            mask=mask,
+            weights=weights,
+            class_weights=class_weights,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+            temperature=temperature,
+            z_loss=z_loss,
+            num_classes=num_classes,
+            reduction=reduction,
+            normalizer=normalizer,
+            return_metrics=return_metrics,
+            vocab_axis_name=vocab_axis_name,
+            batch_axis_name=batch_axis_name,
+            implementation=implementation,
+        )
     return loss_on_logits(inputs, plan)
 
 
+@overload
+def softmax_with_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[False] = False,
+    **options: Unpack[LogitKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def softmax_with_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[True],
+    **options: Unpack[LogitKeywords],
+) -> tuple[Array, Array, Metrics]: ...
+@overload
+def softmax_with_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: bool,
+    **options: Unpack[LogitKeywords],
+) -> tuple[Array, Array] | tuple[Array, Array, Metrics]: ...
 def softmax_with_cross_entropy(
     logits: ArrayInput,
     labels: ArrayInput,
@@ -107,12 +179,12 @@ def softmax_with_cross_entropy(
     temperature: Scalar | None = None,
     z_loss: Scalar = 0.0,
     num_classes: int | None = None,
-    reduction: str = "none",
+    reduction: Reduction = "none",
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
 ) -> tuple[Any, ...]:
     """`cross_entropy`, together with the softmax that it normalised.
 
@@ -129,7 +201,27 @@ def softmax_with_cross_entropy(
         >>> print(f"{loss[0]:.4f}", softmax)
         0.6931 [[0.5 0.5]]
     """
-    arguments = dict(locals())
     with errors_of("softmax_with_cross_entropy"):
-        inputs, plan = prepare("logits", arguments.pop("logits"), return_softmax=True, **arguments)
+        inputs, plan = prepare(
+            "logits",
+            logits,
+            labels,
+            return_softmax=True,
+            axis=axis,
+            ignore_index=ignore_index,
+            mask=mask,
+            weights=weights,
+            class_weights=class_weights,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+            temperature=temperature,
+            z_loss=z_loss,
+            num_classes=num_classes,
+            reduction=reduction,
+            normalizer=normalizer,
+            return_metrics=return_metrics,
+            vocab_axis_name=vocab_axis_name,
+            batch_axis_name=batch_axis_name,
+            implementation=implementation,
+        )
     return loss_on_logits(inputs, plan)

@@ -1,17 +1,17 @@
 """Checks the arguments of a dense loss, and splits them into arrays and a static plan."""
 
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
 
 from jaxloss import _checks as checks
 from jaxloss._api import label_checks
-from jaxloss._checks import MOSAIC_GPU, ArrayInput, Scalar
+from jaxloss._checks import ArrayInput, Scalar
 from jaxloss._math.numerics import compute_type
+from jaxloss._math.objectives import Formula
 from jaxloss._math.options import Inputs, Plan, Scalars
-from jaxloss._math.reduction import REDUCTIONS
-from jaxloss._math.stats import Kind, is_steep
+from jaxloss._math.stats import Kind, Want, is_steep
 from jaxloss._sharding.axes import (
     AxisName,
     bound_axes,
@@ -20,8 +20,7 @@ from jaxloss._sharding.axes import (
     check_split,
     without_reductions,
 )
-
-_IMPLEMENTATIONS = (None, "xla", MOSAIC_GPU, "autodiff")
+from jaxloss.typing import Implementation, Reduction
 
 
 def prepare(
@@ -47,14 +46,15 @@ def prepare(
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
     implementation: str | None = None,
+    formula: Formula | None = None,
     head: tuple[Any, int] | None = None,
 ) -> tuple[Inputs, Plan]:
     """With `head`, a weight and its number of classes, `values` are the hidden states.
 
     Such a call has no `labels` if a teacher takes their place.
     """
-    checks.one_of("reduction", reduction, REDUCTIONS)
-    checks.one_of("implementation", implementation, _IMPLEMENTATIONS)
+    checks.one_of("reduction", reduction, get_args(Reduction))
+    checks.one_of("implementation", implementation, (None, *get_args(Implementation)))
     if normalizer is not None and reduction != "mean":
         raise ValueError(f'normalizer needs reduction="mean", got reduction={reduction!r}')
     softcap = checks.scalar("softcap", softcap, off=0)
@@ -105,6 +105,21 @@ def prepare(
     check_split("vocab_axis_name", vocab_axes, "classes", holder)
     check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
 
+    smooths, weighs = scalars.label_smoothing is not None, class_weights is not None
+    needs = {
+        Want.SOFT_LABELS: labels is not None and not checks.is_integer(labels),
+        Want.CLASS_WEIGHTS: weighs,
+        Want.SMOOTHING: smooths,
+        Want.WEIGHTED_SMOOTHING: smooths and weighs,
+        Want.ARGMAX: return_metrics,
+        Want.ENTROPY: return_entropy or (formula is not None and formula.with_entropy),
+        Want.SOFTMAX: return_softmax,
+        Want.FORMULA: formula is not None,
+        Want.TEACHER: labels is None,
+    }
+    wants = Want(sum(want.value for want, needed in needs.items() if needed))
+    if formula and (wants & (Want.SOFT_LABELS | Want.SMOOTHING) or scalars.z_loss is not None):
+        raise ValueError("this loss takes class indices, with no label_smoothing or z_loss")
     plan = Plan(
         kind,
         axis,
@@ -112,10 +127,9 @@ def prepare(
         ignore_index,
         softcap,
         steep,
+        wants,
+        formula,
         reduction,
-        bool(return_softmax),
-        bool(return_metrics),
-        bool(return_entropy),
         vocab_axes,
         batch_axes,
         implementation,

@@ -1,13 +1,42 @@
 """Losses on inputs that are already normalised: probabilities and log-probabilities."""
 
-from typing import Any
+from typing import Any, Literal, Unpack, overload
+
+from jax import Array
 
 from jaxloss._api.dense_checks import prepare
+from jaxloss._api.keywords import LikelihoodKeywords
 from jaxloss._checks import ArrayInput, Scalar, errors_of
 from jaxloss._drivers.dense.loss import dense_loss
+from jaxloss._math.metrics import Metrics
 from jaxloss._sharding.axes import AxisName
+from jaxloss.typing import Reduction
 
 
+@overload
+def cross_entropy_from_probs(
+    probs: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[False] = False,
+    **options: Unpack[LikelihoodKeywords],
+) -> Array: ...
+@overload
+def cross_entropy_from_probs(
+    probs: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[True],
+    **options: Unpack[LikelihoodKeywords],
+) -> tuple[Array, Metrics]: ...
+@overload
+def cross_entropy_from_probs(
+    probs: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: bool,
+    **options: Unpack[LikelihoodKeywords],
+) -> Array | tuple[Array, Metrics]: ...
 def cross_entropy_from_probs(
     probs: ArrayInput,
     labels: ArrayInput,
@@ -18,7 +47,7 @@ def cross_entropy_from_probs(
     weights: ArrayInput | None = None,
     class_weights: ArrayInput | None = None,
     label_smoothing: Scalar = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
     vocab_axis_name: AxisName = None,
@@ -37,12 +66,50 @@ def cross_entropy_from_probs(
         >>> print(f"{jaxloss.cross_entropy_from_probs([[0.5, 0.0, 0.5]], [0]):.4f}")
         0.6931
     """
-    arguments = dict(locals())
     with errors_of("cross_entropy_from_probs"):
-        inputs, plan = prepare("probs", arguments.pop("probs"), **arguments)
+        inputs, plan = prepare(
+            "probs",
+            probs,
+            labels,
+            axis=axis,
+            ignore_index=ignore_index,
+            mask=mask,
+            weights=weights,
+            class_weights=class_weights,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            normalizer=normalizer,
+            return_metrics=return_metrics,
+            vocab_axis_name=vocab_axis_name,
+            batch_axis_name=batch_axis_name,
+        )
     return dense_loss(inputs, plan)
 
 
+@overload
+def nll_loss(
+    log_probs: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[False] = False,
+    **options: Unpack[LikelihoodKeywords],
+) -> Array: ...
+@overload
+def nll_loss(
+    log_probs: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[True],
+    **options: Unpack[LikelihoodKeywords],
+) -> tuple[Array, Metrics]: ...
+@overload
+def nll_loss(
+    log_probs: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: bool,
+    **options: Unpack[LikelihoodKeywords],
+) -> Array | tuple[Array, Metrics]: ...
 def nll_loss(
     log_probs: ArrayInput,
     labels: ArrayInput,
@@ -53,7 +120,7 @@ def nll_loss(
     weights: ArrayInput | None = None,
     class_weights: ArrayInput | None = None,
     label_smoothing: Scalar = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
     vocab_axis_name: AxisName = None,
@@ -75,7 +142,21 @@ def nll_loss(
         >>> float(loss), float(metrics.weight_sum)
         (4.0, 4.0)
     """
-    arguments = dict(locals())
     with errors_of("nll_loss"):
-        inputs, plan = prepare("log_probs", arguments.pop("log_probs"), **arguments)
+        inputs, plan = prepare(
+            "log_probs",
+            log_probs,
+            labels,
+            axis=axis,
+            ignore_index=ignore_index,
+            mask=mask,
+            weights=weights,
+            class_weights=class_weights,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            normalizer=normalizer,
+            return_metrics=return_metrics,
+            vocab_axis_name=vocab_axis_name,
+            batch_axis_name=batch_axis_name,
+        )
     return dense_loss(inputs, plan)

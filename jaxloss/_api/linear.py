@@ -1,12 +1,13 @@
 """The language-model head fused with cross entropy, so that the logits never exist whole."""
 
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jaxloss import _checks as checks
+from jaxloss._api.keywords import HeadKeywords, HeadLossKeywords
 from jaxloss._api.linear_checks import check_teacher, prepare_head
 from jaxloss._checks import ArrayInput, Scalar, errors_of
 from jaxloss._drivers.head import losses
@@ -14,25 +15,54 @@ from jaxloss._drivers.head.distillation import Distillation
 from jaxloss._drivers.head.run import run_head
 from jaxloss._drivers.stages import public
 from jaxloss._math.divergences import DIVERGENCES
+from jaxloss._math.metrics import Metrics
 from jaxloss._sharding.axes import AxisName
 from jaxloss._sharding.layout import AnyMesh
+from jaxloss.typing import Divergence, Implementation, Reduction, Schedule, WeightLayout
 
 
+@overload
+def linear_cross_entropy(
+    hidden: ArrayInput,
+    weight: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[False] = False,
+    **options: Unpack[HeadLossKeywords],
+) -> Array: ...
+@overload
+def linear_cross_entropy(
+    hidden: ArrayInput,
+    weight: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: Literal[True],
+    **options: Unpack[HeadLossKeywords],
+) -> tuple[Array, Metrics]: ...
+@overload
+def linear_cross_entropy(
+    hidden: ArrayInput,
+    weight: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_metrics: bool,
+    **options: Unpack[HeadLossKeywords],
+) -> Array | tuple[Array, Metrics]: ...
 def linear_cross_entropy(
     hidden: ArrayInput,
     weight: ArrayInput,
     labels: ArrayInput,
     *,
     bias: ArrayInput | None = None,
-    layout: str | None = None,
+    layout: WeightLayout | None = None,
     chunk_size: int | None = None,
-    schedule: str | None = None,
+    schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     mesh: AnyMesh | None = None,
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     ignore_index: int | None = -100,
     mask: ArrayInput | None = None,
     weights: ArrayInput | None = None,
@@ -42,7 +72,7 @@ def linear_cross_entropy(
     temperature: Scalar | None = None,
     z_loss: Scalar = 0.0,
     num_classes: int | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
 ) -> Any:
@@ -83,29 +113,79 @@ def linear_cross_entropy(
         >>> print(f"{jaxloss.linear_cross_entropy([[1.0, 0.0]], table, [0]):.4f}")
         0.8620
     """
-    arguments = dict(locals())
-    pair = arguments.pop("hidden"), arguments.pop("weight")
     with errors_of("linear_cross_entropy"):
-        request = prepare_head({"": pair}, **arguments)
+        request = prepare_head(
+            {"": (hidden, weight)},
+            labels,
+            bias=bias,
+            layout=layout,
+            chunk_size=chunk_size,
+            schedule=schedule,
+            precision=precision,
+            preferred_element_type=preferred_element_type,
+            mesh=mesh,
+            vocab_axis_name=vocab_axis_name,
+            batch_axis_name=batch_axis_name,
+            implementation=implementation,
+            ignore_index=ignore_index,
+            mask=mask,
+            weights=weights,
+            class_weights=class_weights,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+            temperature=temperature,
+            z_loss=z_loss,
+            num_classes=num_classes,
+            reduction=reduction,
+            normalizer=normalizer,
+            return_metrics=return_metrics,
+        )
     each, totals = run_head(losses.cross_entropy, *request)
     return public(each, *totals)
 
 
+@overload
+def linear_log_probs(
+    hidden: ArrayInput,
+    weight: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_entropy: Literal[False] = False,
+    **options: Unpack[HeadKeywords],
+) -> Array: ...
+@overload
+def linear_log_probs(
+    hidden: ArrayInput,
+    weight: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_entropy: Literal[True],
+    **options: Unpack[HeadKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def linear_log_probs(
+    hidden: ArrayInput,
+    weight: ArrayInput,
+    labels: ArrayInput,
+    *,
+    return_entropy: bool,
+    **options: Unpack[HeadKeywords],
+) -> Array | tuple[Array, Array]: ...
 def linear_log_probs(
     hidden: ArrayInput,
     weight: ArrayInput,
     labels: ArrayInput,
     *,
     bias: ArrayInput | None = None,
-    layout: str | None = None,
+    layout: WeightLayout | None = None,
     chunk_size: int | None = None,
-    schedule: str | None = None,
+    schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     mesh: AnyMesh | None = None,
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
     ignore_index: int | None = -100,
     mask: ArrayInput | None = None,
     temperature: Scalar | None = None,
@@ -128,10 +208,28 @@ def linear_log_probs(
         >>> print(f"{log_p[0]:.4f} {entropy[0]:.4f}")
         -1.0986 1.0986
     """
-    arguments = dict(locals())
-    pair = arguments.pop("hidden"), arguments.pop("weight")
     with errors_of("linear_log_probs"):
-        request = prepare_head({"": pair}, reduction="none", **arguments)
+        request = prepare_head(
+            {"": (hidden, weight)},
+            labels,
+            reduction="none",
+            bias=bias,
+            layout=layout,
+            chunk_size=chunk_size,
+            schedule=schedule,
+            precision=precision,
+            preferred_element_type=preferred_element_type,
+            mesh=mesh,
+            vocab_axis_name=vocab_axis_name,
+            batch_axis_name=batch_axis_name,
+            implementation=implementation,
+            ignore_index=ignore_index,
+            mask=mask,
+            temperature=temperature,
+            softcap=softcap,
+            num_classes=num_classes,
+            return_entropy=return_entropy,
+        )
     return public(*run_head(losses.log_probs, *request)[0])
 
 
@@ -141,21 +239,21 @@ def linear_distillation_loss(
     teacher_hidden: ArrayInput,
     teacher_weight: ArrayInput,
     *,
-    layout: str | None = None,
+    layout: WeightLayout | None = None,
     chunk_size: int | None = None,
-    schedule: str | None = None,
+    schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     mesh: AnyMesh | None = None,
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
-    implementation: str | None = None,
-    divergence: str = "kl",
+    implementation: Implementation | None = None,
+    divergence: Divergence = "kl",
     temperature: Scalar | None = None,
     mask: ArrayInput | None = None,
     weights: ArrayInput | None = None,
     num_classes: int | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     normalizer: Scalar | None = None,
 ) -> Array:
     """A divergence between `p`, the teacher's softmax, and `q`, the student's, for each token.
@@ -182,12 +280,27 @@ def linear_distillation_loss(
         >>> print(f"{loss:.4f}")
         0.6931
     """
-    arguments = dict(locals())
-    pairs = {
-        p: (arguments.pop(f"{p}hidden"), arguments.pop(f"{p}weight")) for p in ("", "teacher_")
-    }
+    pairs = {"": (hidden, weight), "teacher_": (teacher_hidden, teacher_weight)}
     with errors_of("linear_distillation_loss"):
-        checks.one_of("divergence", arguments.pop("divergence"), tuple(DIVERGENCES))
-        arrays, inputs, plan, head = prepare_head(pairs, None, **arguments)
+        checks.one_of("divergence", divergence, tuple(DIVERGENCES))
+        arrays, inputs, plan, head = prepare_head(
+            pairs,
+            None,
+            layout=layout,
+            chunk_size=chunk_size,
+            schedule=schedule,
+            precision=precision,
+            preferred_element_type=preferred_element_type,
+            mesh=mesh,
+            vocab_axis_name=vocab_axis_name,
+            batch_axis_name=batch_axis_name,
+            implementation=implementation,
+            temperature=temperature,
+            mask=mask,
+            weights=weights,
+            num_classes=num_classes,
+            reduction=reduction,
+            normalizer=normalizer,
+        )
         check_teacher(arrays, plan, head, num_classes)
     return public(*run_head(Distillation(divergence), arrays, inputs, plan, head))

@@ -1,15 +1,15 @@
 """Checks the arguments of the fused head, and splits them into arrays and a static plan."""
 
 import math
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
 
 from jaxloss import _checks as checks
 from jaxloss._api.dense_checks import prepare
-from jaxloss._backends.choice import SMOOTHS_BY_CLASS
-from jaxloss._checks import MOSAIC_GPU, ArrayInput, cannot_run
+from jaxloss._backends.choice import head_kernel_cannot
+from jaxloss._checks import ArrayInput
 from jaxloss._drivers.head.matmuls import Products
 from jaxloss._drivers.head.placement import choose_placement
 from jaxloss._drivers.head.run import Arrays, HeadPlan
@@ -17,6 +17,7 @@ from jaxloss._math.numerics import compute_type
 from jaxloss._math.options import Inputs, Plan
 from jaxloss._sharding.axes import AxisName, bound_size, check_disjoint, without_reductions
 from jaxloss._sharding.layout import AnyMesh, check_mesh, mesh_axes, mesh_of, shown_layout
+from jaxloss.typing import Schedule
 
 _LAYOUTS = {"vh": 0, "hv": 1}
 _HALF_TYPES = ("bfloat16", "float16")
@@ -26,20 +27,20 @@ def prepare_head(
     pairs: dict[str, tuple[ArrayInput, ArrayInput]],
     labels: ArrayInput | None,
     *,
-    layout: str | None,
-    chunk_size: int | None,
-    schedule: str | None,
-    precision: Any,
-    preferred_element_type: Any,
-    mesh: AnyMesh | None,
-    vocab_axis_name: AxisName,
-    batch_axis_name: AxisName,
+    layout: str | None = None,
+    chunk_size: int | None = None,
+    schedule: str | None = None,
+    precision: Any = None,
+    preferred_element_type: Any = None,
+    mesh: AnyMesh | None = None,
+    vocab_axis_name: AxisName = None,
+    batch_axis_name: AxisName = None,
     bias: ArrayInput | None = None,
     **options: Any,
 ) -> tuple[Arrays, Inputs, Plan, HeadPlan]:
     """`pairs` holds hidden states and weights, by the prefix of their names."""
     checks.one_of("layout", layout, (None, *_LAYOUTS))
-    checks.one_of("schedule", schedule, (None, "fast", "lean"))
+    checks.one_of("schedule", schedule, (None, *get_args(Schedule)))
     if chunk_size is not None and (chunk_size := checks.static_int("chunk_size", chunk_size)) < 1:
         raise ValueError(f"chunk_size counts tokens and must be positive, got {chunk_size}")
     checked = [
@@ -68,10 +69,7 @@ def prepare_head(
         "logits", hidden, labels, axis=-1, head=(weight, width), **names, **options
     )
 
-    lack = _kernel_lacks(products, precision, inputs)
-    if lack and plan.implementation == MOSAIC_GPU:
-        raise cannot_run(lack)
-
+    cannot = head_kernel_cannot(plan, products[0].dtype, products[0].logits_dtype, precision)
     arrays = jax.tree.map(without_reductions, Arrays(hiddens, weights, bias))
     placement = choose_placement(
         mesh_of((arrays, inputs)) if mesh is None else mesh,
@@ -80,23 +78,12 @@ def prepare_head(
         *named,
         asked=mesh is not None,
     )
-    return arrays, inputs, plan, HeadPlan(products, chunk_size, schedule == "lean", placement, lack)
-
-
-def _kernel_lacks(products: tuple[Products, ...], precision: Any, inputs: Inputs) -> str | None:
-    how = products[0]
-    if len(products) > 1:
-        return "has no kernel for distillation"
-    if how.dtype.name != "bfloat16":
-        return f"takes bfloat16 hidden states, got {how.dtype}"
-    if how.logits_dtype.itemsize != 4:
-        return f"keeps the logits in float32, but preferred_element_type is {how.logits_dtype}"
-    try:
-        for each in precision if isinstance(precision, tuple | list) else [precision]:
-            jax.lax.Precision(each)  # All of these are alike in bfloat16.
-    except ValueError:
-        return f"has one algorithm for its products, got precision={precision!r}"
-    return SMOOTHS_BY_CLASS if inputs.smooths_by_class else None
+    return (
+        arrays,
+        inputs,
+        plan,
+        HeadPlan(products, chunk_size, schedule == "lean", placement, cannot),
+    )
 
 
 def _check_labels(labels: ArrayInput, hidden: Any) -> Any:

@@ -1,11 +1,12 @@
 """Softmax and cross entropy on ragged data, normalised along axis 0."""
 
+from typing import get_args
+
 from jax import Array
 
 from jaxloss import _checks as checks
 from jaxloss._api.ragged_checks import check_entries, check_label_signs, check_segments, check_spans
-from jaxloss._checks import MOSAIC_GPU, ArrayInput, errors_of
-from jaxloss._math.reduction import REDUCTIONS
+from jaxloss._checks import ArrayInput, errors_of
 from jaxloss._ragged.losses import (
     loss_of_segments,
     softmax_of_segments,
@@ -16,6 +17,7 @@ from jaxloss._sharding.axes import (
     bound_size,
     without_reductions,
 )
+from jaxloss.typing import Reduction, SequenceImplementation
 
 
 def sequence_softmax(
@@ -24,7 +26,7 @@ def sequence_softmax(
     *,
     lengths: ArrayInput | None = None,
     batch_axis_name: AxisName = None,
-    implementation: str | None = None,
+    implementation: SequenceImplementation | None = None,
 ) -> Array:
     """The softmax within each of several sequences that lie end to end along axis 0.
 
@@ -53,7 +55,7 @@ def sequence_softmax(
         [0.5 0.5 1.  0. ]
     """
     with errors_of("sequence_softmax"):
-        checks.one_of("implementation", implementation, (None, "xla", MOSAIC_GPU))
+        checks.one_of("implementation", implementation, (None, *get_args(SequenceImplementation)))
         x, axes = check_entries("x", x, batch_axis_name)
         if (offsets is None) == (lengths is None):
             raise ValueError("pass exactly one of offsets and lengths")
@@ -144,7 +146,7 @@ def segment_cross_entropy(
     num_segments: int | None = None,
     *,
     mask: ArrayInput | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     batch_axis_name: AxisName = None,
 ) -> Array:
     """One loss for each segment: `-sum(labels * segment_log_softmax(logits))` over its entries.
@@ -173,7 +175,7 @@ def segment_cross_entropy(
         0.6931
     """
     with errors_of("segment_cross_entropy"):
-        checks.one_of("reduction", reduction, REDUCTIONS)
+        checks.one_of("reduction", reduction, get_args(Reduction))
         logits, axes = check_entries("logits", logits, batch_axis_name)
         ids, count, mask = check_segments("logits", logits, segment_ids, num_segments, mask)
         labels = without_reductions(checks.real_array("labels", labels))

@@ -1,13 +1,16 @@
 """Cross entropy on global arrays whose class axis is split over a mesh."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, Unpack, overload
 
+from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxloss._api.dense_checks import prepare
+from jaxloss._api.keywords import LogitKeywords
 from jaxloss._checks import ArrayInput, Scalar, errors_of
 from jaxloss._drivers.dense.loss import dense_loss
+from jaxloss._math.metrics import Metrics
 from jaxloss._sharding.axes import Axes, AxisName, check_disjoint
 from jaxloss._sharding.layout import (
     Layout,
@@ -18,8 +21,59 @@ from jaxloss._sharding.layout import (
     mesh_axes,
     shown_layout,
 )
+from jaxloss.typing import Implementation, Reduction
 
 
+@overload
+def sharded_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    mesh: Mesh | AbstractMesh,
+    return_softmax: Literal[False] = False,
+    return_metrics: Literal[False] = False,
+    **options: Unpack[LogitKeywords],
+) -> Array: ...
+@overload
+def sharded_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    mesh: Mesh | AbstractMesh,
+    return_softmax: Literal[False] = False,
+    return_metrics: Literal[True],
+    **options: Unpack[LogitKeywords],
+) -> tuple[Array, Metrics]: ...
+@overload
+def sharded_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    mesh: Mesh | AbstractMesh,
+    return_softmax: Literal[True],
+    return_metrics: Literal[False] = False,
+    **options: Unpack[LogitKeywords],
+) -> tuple[Array, Array]: ...
+@overload
+def sharded_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    mesh: Mesh | AbstractMesh,
+    return_softmax: Literal[True],
+    return_metrics: Literal[True],
+    **options: Unpack[LogitKeywords],
+) -> tuple[Array, Array, Metrics]: ...
+@overload
+def sharded_cross_entropy(
+    logits: ArrayInput,
+    labels: ArrayInput,
+    *,
+    mesh: Mesh | AbstractMesh,
+    return_softmax: bool = False,
+    return_metrics: bool = False,
+    **options: Unpack[LogitKeywords],
+) -> Any: ...
 def sharded_cross_entropy(
     logits: ArrayInput,
     labels: ArrayInput,
@@ -38,10 +92,10 @@ def sharded_cross_entropy(
     temperature: Scalar | None = None,
     z_loss: Scalar = 0.0,
     num_classes: int | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
-    implementation: str | None = None,
+    implementation: Implementation | None = None,
 ) -> Any:
     """`cross_entropy` with the classes split over a mesh, so that no device needs whole rows.
 
@@ -72,11 +126,27 @@ def sharded_cross_entropy(
         >>> print(f"{loss:.4f}")
         5.0722
     """
-    arguments = dict(locals())
-    for name in ("mesh", "vocab_axis_name", "batch_axis_name"):
-        del arguments[name]
     with errors_of("sharded_cross_entropy"):
-        inputs, plan = prepare("logits", arguments.pop("logits"), **arguments)
+        inputs, plan = prepare(
+            "logits",
+            logits,
+            labels,
+            return_softmax=return_softmax,
+            axis=axis,
+            ignore_index=ignore_index,
+            mask=mask,
+            weights=weights,
+            class_weights=class_weights,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+            temperature=temperature,
+            z_loss=z_loss,
+            num_classes=num_classes,
+            reduction=reduction,
+            normalizer=normalizer,
+            return_metrics=return_metrics,
+            implementation=implementation,
+        )
         layout = _choose_layout(inputs.values, plan.axis, mesh, vocab_axis_name, batch_axis_name)
     return dense_loss(inputs, dataclasses.replace(plan, shards=Shards(mesh, layout)))
 

@@ -1,18 +1,188 @@
-"""Whether a kernel runs: on request wherever it can, and by default where it is faster."""
+"""Chooses the back end and the schedule of each call. No other module makes that choice.
 
-from collections.abc import Callable
-from typing import Any
+Each back end lists what it can compute and differentiate exactly, and declines all else. So a new
+`Want` runs on the definitions in `_math.stats` until a back end adds it to its list. A kernel runs
+on request wherever it can, and by default only where it is also faster.
+
+Which platform a program is for is not known until it is lowered. A back end that is chosen here
+therefore goes into the CUDA branch of a `lax.platform_dependent`, with a portable one beside it.
+"""
+
+import dataclasses
+import math
+import re
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType
 
-from jaxloss._checks import MOSAIC_GPU, cannot_run
-from jaxloss._sharding.layout import axes_of, count_shards, hidden_shards, mesh_of
-
-SMOOTHS_BY_CLASS = "takes class_weights or label_smoothing, but not both"
+from jaxloss._backends.hopper.common import THREADS
+from jaxloss._backends.report import report
+from jaxloss._backends.xla_gpu.slabs import is_innermost
+from jaxloss._backends.xla_gpu.sweep import MOST_CLASSES, MOST_SLABS
+from jaxloss._checks import MOSAIC_GPU, MOST_ALONG_AXIS, cannot_run
+from jaxloss._math.options import Plan
+from jaxloss._math.stats import Block, Want
+from jaxloss._sharding.axes import Axes
+from jaxloss._sharding.layout import (
+    Parts,
+    axes_of,
+    count_shards,
+    hidden_shards,
+    mesh_of,
+    shown_accelerator,
+    shown_layout,
+)
 
 _FEWEST_ENTRIES = 2**24  # Below this a kernel saves microseconds, and takes seconds to compile.
+_FEWEST_ROWS, _MOST_INNER_CLASSES = 64, 256
+_FEWEST_TOKENS, _FEWEST_CLASSES = 512, 1024
+_NARROWEST_PART = 64
+_HOPPER = re.compile(r"\bG?H\d+\b")  # As in "NVIDIA H100 80GB HBM3" and "NVIDIA GH200".
+
+# What each back end can do beyond the cross entropy of a class index.
+_ALL_CAN = Want.CLASS_WEIGHTS | Want.ARGMAX
+_HEAD_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.ENTROPY | Want.FORMULA
+_DENSE_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.SOFTMAX | Want.FORMULA
+# This kernel also differentiates the loss itself, with a `log1p` and an `expm1` that are accurate
+# enough for the gradient of cross entropy, but not for an arbitrary formula.
+_ONE_PASS_KERNEL = _ALL_CAN | Want.SMOOTHING
+# Off the label, the gradient must be the exponential times one factor for each row.
+_SCALED_EXP = _ALL_CAN | Want.FORMULA
+_XLA_GPU = _DENSE_KERNEL | _HEAD_KERNEL | Want.SOFT_LABELS | Want.WEIGHTED_SMOOTHING
+
+_REFUSALS = {
+    Want.SOFT_LABELS: "takes class indices, not soft labels",
+    Want.WEIGHTED_SMOOTHING: "takes class_weights or label_smoothing, but not both",
+    Want.TEACHER: "has no kernel for distillation",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadChoice:
+    """How one device runs its part of the fused head. `"unfused"` forms all logits at once."""
+
+    schedule: Literal["fast", "lean", "unfused"]
+    kernel: bool
+    scaled_exp: bool  # Whether `"fast"` takes its gradients from `_backends.scaled_exp`.
+
+
+def uses_one_pass(logits: Any, plan: Plan) -> bool:
+    """Whether the kernel on logits should write their gradient in the forward pass."""
+    if not isinstance(logits, jax.core.Tracer):  # Nothing is being differentiated.
+        return False
+    if _dense_kernel_declines(plan.implementation, logits, plan.axis, plan.wants):
+        return False  # `uses_dense_kernel` reports why.
+    reason = _lacks(_ONE_PASS_KERNEL, plan.wants)
+    if plan.reduction == "none":
+        reason = "needs a sum or a mean"
+    elif plan.vocab_axes or shown_layout(logits)[plan.axis]:
+        reason = "needs whole rows on each device"
+    elif not set(plan.batch_axes) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+        reason = "cannot sum over the axis of a vmap, whose name its backward pass may outlive"
+    if reason:
+        report(f"logits {_describe(logits)}: the one-pass gradient declined, since it {reason}")
+    else:
+        _report("logits", logits, None, ", with a one-pass gradient if the cotangent is 1")
+    return not reason
+
+
+def uses_dense_kernel(implementation: str | None, block: Block) -> bool:
+    """Whether the kernel finds the statistics of a block whose classes lie on one device."""
+    form = block.form
+    reason: str | None = "takes only logits"
+    if form.kind == "logits":
+        reason = _dense_kernel_declines(implementation, block.values, form.axis, form.wants)
+    _report(form.kind, block.values, reason)
+    return not reason
+
+
+def uses_sweep(block: Block, parts: Parts) -> bool:
+    """Whether XLA on a GPU finds the statistics in one read, in `parts` runs of classes.
+
+    Over many classes on an inner axis, or in narrow runs, two plain passes are faster. JAX cannot
+    look up a label in runs that an Explicit axis splits.
+    """
+    form, values = block.form, block.values
+    if form.kind != "logits" or parts is None or _lacks(_XLA_GPU, form.wants):
+        return False
+    if parts != 1 and shown_layout(values)[form.axis]:
+        return False
+    most = MOST_CLASSES if is_innermost(values, form.axis) else MOST_SLABS
+    return (1 if parts == 1 else _NARROWEST_PART) <= values.shape[form.axis] // parts <= most
+
+
+def uses_written_gradient(block: Block, parts: Parts) -> bool:
+    """Whether XLA on a GPU takes the gradient from `xla_gpu.gradient`, and not from autodiff.
+
+    Sums over all probabilities are left to autodiff, where XLA fuses the loss and its gradient.
+    """
+    looked_up = parts == 1 and block.soft is None and not block.form.spread
+    return (block.form.kind == "logits" or looked_up) and not _lacks(_XLA_GPU, block.form.wants)
+
+
+def uses_sequence_kernel(implementation: str | None, x: Any, axes: Axes) -> bool:
+    cannot = "takes an x that no mesh axis splits" if axes or any(shown_layout(x)) else None
+    slower = None if x.size == x.shape[0] else "would have to transpose several heads"
+    reason = _kernel_declines(implementation, x, x.size, cannot, slower)
+    _report("sequences", x, reason)
+    return not reason
+
+
+def head_kernel_cannot(plan: Plan, dtype: Any, logits_dtype: Any, precision: Any) -> str | None:
+    """Why the head's kernel cannot take these arguments on any device. Raises if it was named."""
+    reason = _lacks(_HEAD_KERNEL, plan.wants)
+    try:
+        for each in precision if isinstance(precision, tuple | list) else [precision]:
+            jax.lax.Precision(each)  # All of these are alike in bfloat16.
+    except ValueError:
+        reason = reason or f"has one algorithm for its matmuls, got precision={precision!r}"
+    if dtype != jnp.bfloat16:
+        reason = reason or f"takes bfloat16 hidden states, got {dtype}"
+    if logits_dtype != jnp.float32:
+        reason = reason or f"keeps the logits in float32, but they are asked for in {logits_dtype}"
+    if reason and plan.implementation == MOSAIC_GPU:
+        raise cannot_run(reason)
+    return reason
+
+
+def choose_for_head(
+    hiddens: tuple[Any, ...], classes: int, dtype: Any, plan: Plan, lean: bool, cannot: str | None
+) -> HeadChoice:
+    """For one device's `[tokens, features]`. `cannot` comes from `head_kernel_cannot`."""
+    hidden, slower = hiddens[0], None
+    tokens = hidden.shape[0]
+    if isinstance(tokens, int) and (tokens < _FEWEST_TOKENS or classes < _FEWEST_CLASSES):
+        slower = f"is slower below {_FEWEST_TOKENS} tokens or {_FEWEST_CLASSES} classes"
+    if jax.config.values["jax_disable_jit"]:
+        slower = "would not spare XLA's logits while jit is disabled"
+    reason = _kernel_declines(plan.implementation, hidden, tokens * classes, cannot, slower)
+
+    unscaled = _lacks(_SCALED_EXP, plan.wants) or (
+        None if dtype == jnp.bfloat16 else "needs bfloat16 matmuls"
+    )
+    if plan.implementation == "autodiff" or any(x.size == 0 for x in hiddens):
+        schedule: Any = "unfused"
+        details = ""
+    elif lean or plan.reduction == "none":
+        schedule, details = "lean", "" if lean else ", as results by token need"
+    elif unscaled and plan.implementation == MOSAIC_GPU:
+        schedule, details = "lean", f', since the kernel of "fast" {unscaled}'
+    else:
+        schedule, details = "fast", ""
+        if unscaled:
+            details = f", with XLA's plain gradient, since the scaled-exponential one {unscaled}"
+    name = "autodiff" if plan.implementation == "autodiff" else "xla"
+    _report(
+        f"head of {classes} classes on", hidden, reason, f', schedule "{schedule}"{details}', name
+    )
+    return HeadChoice(schedule, not reason, not unscaled)
+
+
+def report_autodiff(block: Block) -> None:
+    _report(block.form.kind, block.values, "was not asked for", portable="autodiff")
 
 
 def gpu_generations() -> set[str]:
@@ -20,21 +190,62 @@ def gpu_generations() -> set[str]:
     return {d.compute_capability for d in jax.local_devices() if hasattr(d, "compute_capability")}
 
 
-def use_kernel(
-    implementation: str | None, x: Any, lack: str | None, faster: Callable[[], bool]
-) -> bool:
-    """Whether to give `x` to a kernel. `lack` says why the caller's cannot take it, if so."""
+def _lacks(abilities: Want, wants: Want) -> str | None:
+    """The first of `wants` that a back end does not list, as the reason why it declines."""
+    for want in wants & ~abilities:
+        return _REFUSALS.get(want, f"does not support {str(want.name).lower().replace('_', ' ')}")
+    return None
+
+
+def _dense_kernel_declines(
+    implementation: str | None, logits: Any, axis: int, wants: Want
+) -> str | None:
+    cannot, slower, shape = _lacks(_DENSE_KERNEL, wants), None, logits.shape
+    if isinstance(logits.size, int):
+        outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        if outer * inner > MOST_ALONG_AXIS:
+            cannot = cannot or "takes at most 2**30 rows"
+        if inner == 1 and outer < _FEWEST_ROWS:
+            slower = f"cannot fill the GPU with under {_FEWEST_ROWS} rows"
+        elif inner != 1 and (inner < THREADS or shape[axis] > _MOST_INNER_CLASSES):
+            slower = "would have to transpose the class axis"
+    return _kernel_declines(implementation, logits, logits.size, cannot, slower)
+
+
+def _kernel_declines(
+    implementation: str | None, x: Any, entries: Any, cannot: str | None, slower: str | None
+) -> str | None:
+    """Why a kernel does not get `x`, if so. The caller says if its own `cannot` or is `slower`."""
+    if implementation not in (None, MOSAIC_GPU):
+        return "was not asked for"
+    generations = _target_generations(x)
+    if implementation is None and not generations:
+        return "needs a Hopper GPU, and there is none"
+    if cannot := cannot or _no_kernel_can(x, generations):
+        if implementation == MOSAIC_GPU:
+            raise cannot_run(cannot)
+        return cannot
+    if x.size == 0:
+        return "has nothing to do"
     if implementation == MOSAIC_GPU:
-        if reason := lack or _obstacle(x):
-            raise cannot_run(reason)
-        return bool(x.size)
-    if implementation is not None or not gpu_generations() or lack or _obstacle(x):
-        return False
-    return x.size >= _FEWEST_ENTRIES and faster() and hidden_shards(mesh_of(x)) == 1
+        return None
+    if entries < _FEWEST_ENTRIES:
+        return f"is not worth compiling for under {_FEWEST_ENTRIES} entries"
+    if hidden_shards(mesh_of(x)) > 1:
+        return "would gather arrays that show no mesh, if in_shardings split them over the GPUs"
+    return slower
 
 
-def _obstacle(x: Any) -> str | None:
-    if others := gpu_generations() - {"9.0"}:
+def _target_generations(x: Any) -> set[str]:
+    """The accelerator that the mesh of `x` shows, or else the GPUs of this process."""
+    kind = shown_accelerator(mesh_of(x))
+    if kind is None:
+        return gpu_generations()
+    return {"9.0" if _HOPPER.search(kind) else kind}
+
+
+def _no_kernel_can(x: Any, generations: set[str]) -> str | None:
+    if others := generations - {"9.0"}:
         return f"needs a Hopper GPU (compute capability 9.0, such as an H100), got {min(others)}"
     if jax.typeof(x).dtype == np.float64:
         return "takes float16, bfloat16 or float32, got float64"
@@ -49,3 +260,14 @@ def _obstacle(x: Any) -> str | None:
             "jax.shard_map avoid"
         )
     return None
+
+
+def _describe(x: Any) -> str:
+    return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
+
+
+def _report(
+    what: str, x: Any, declined: str | None, details: str = "", portable: str = "xla"
+) -> None:
+    line = f'{what} {_describe(x)}: back end "{portable if declined else MOSAIC_GPU}"{details}'
+    report(f'{line}; "{MOSAIC_GPU}" declined, since it {declined}' if declined else line)

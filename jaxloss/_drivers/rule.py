@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._backends import choice
+from jaxloss._backends.hopper import dense_call
+from jaxloss._backends.hopper.common import on_cuda
 from jaxloss._backends.xla_gpu import gradient, sweep
 from jaxloss._drivers.dense.shards import count_parts, measure, measure_parts, shown_shards
 from jaxloss._jax.borrow import borrow_derivative
@@ -16,12 +19,9 @@ from jaxloss._jax.mapped import mapped_alike
 from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._math import stats
 from jaxloss._math.numerics import poison
-from jaxloss._math.stats import Block, Frame, Route, Sums, keep
+from jaxloss._math.stats import Block, Frame, Route, Sums, Want, keep
 from jaxloss._sharding.axes import vary_alike
-from jaxloss._sharding.layout import Parts, Shards, follow, shown_layout
-
-Preferred: TypeAlias = Callable[[Route, Block], tuple[Frame, Sums]]
-"""A route for a block on one device, which may leave the block to the route that it is given."""
+from jaxloss._sharding.layout import Parts, Shards, follow
 
 
 def aligned(block: Block) -> Block:
@@ -36,7 +36,7 @@ def by_autodiff(block: Block) -> tuple[Block, Frame, Sums]:
 
 
 def summarise(
-    block: Block, preferred: Preferred, shards: Shards | None
+    block: Block, implementation: str | None, shards: Shards | None
 ) -> tuple[Block, Frame, Sums]:
     """The frame and the differentiable sums of an aligned block, found on `shards` if given.
 
@@ -47,8 +47,12 @@ def summarise(
     parts = count_parts(block, shards)
 
     def on_shard(shard: Block) -> tuple[Frame, Sums]:
-        count = parts if shards is None else count_parts(shard)
-        return preferred(functools.partial(in_xla, count), shard)
+        portable = functools.partial(in_xla, parts if shards is None else count_parts(shard), shard)
+        if not choice.uses_dense_kernel(implementation, shard):
+            return portable()
+        return on_cuda(
+            implementation, lambda: dense_call.measure(implementation, shard)[:2], portable
+        )
 
     route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
     block, frame, sums = _measure(route, block)
@@ -78,7 +82,7 @@ def recall(block: Block, frame: Frame, sums: Sums) -> Sums:
 
 
 def _measure(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
-    if block.form.softmax:
+    if Want.SOFTMAX in block.form.wants:
         return _revive(route, block)
     return block, *route(lax.stop_gradient(block))
 
@@ -105,10 +109,9 @@ def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
 
 def in_xla(parts: Parts, block: Block) -> tuple[Frame, Sums]:
     on_gpu: Route | None = None
-    if parts is not None and sweep.supports(block, parts):
+    if choice.uses_sweep(block, parts):
+        assert parts is not None
         on_gpu = sweep.sweep if parts == 1 else functools.partial(measure_parts, sweep.sweep, parts)
-    if parts != 1 and shown_layout(block.values)[block.form.axis]:
-        on_gpu = None  # JAX cannot look up a pivot in parts that an Explicit axis splits.
     return _by_platform(on_gpu, functools.partial(_two_passes, parts), block)
 
 
@@ -136,9 +139,8 @@ def _forward(parts: Parts, block: Block, frame: Frame, sums: Sums) -> tuple[Sums
 
 def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, None]:
     block, frame = saved
-    on_gpu = (
-        functools.partial(gradient.gradient, parts) if gradient.supports(block, parts) else None
-    )
+    written = choice.uses_written_gradient(block, parts)
+    on_gpu = functools.partial(gradient.gradient, parts) if written else None
     portable = functools.partial(_values_gradient, parts)
     values = _by_platform(on_gpu, portable, block, frame, cotangent)
     others = _pull_back(parts, block, frame, cotangent)

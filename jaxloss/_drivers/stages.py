@@ -11,7 +11,7 @@ from jaxloss._jax.faults import reported
 from jaxloss._math import stats
 from jaxloss._math.merge import merge
 from jaxloss._math.numerics import compute_type, poison
-from jaxloss._math.objectives import Objective, objective
+from jaxloss._math.objectives import Objective, objective, with_formula
 from jaxloss._math.options import Inputs, Plan, Scalars
 from jaxloss._math.reduction import Rows
 from jaxloss._math.stats import Block, Form, Frame, Sums, keep
@@ -99,16 +99,7 @@ def make_block(
     values: Array, targets: Targets, columns: Columns, scalars: Scalars, plan: Plan
 ) -> Block:
     label = None if targets.label is None else targets.label - columns.first
-    form = Form(
-        plan.kind,
-        plan.axis,
-        plan.softcap,
-        spread=scalars.label_smoothing is not None,
-        peaks=plan.return_metrics,
-        softmax=plan.return_softmax,
-        moment=plan.return_entropy,
-        steep=plan.steep,
-    )
+    form = Form(plan.kind, plan.axis, plan.softcap, plan.steep, plan.wants)
     scale = scale_of(scalars, plan, values.dtype)
     return Block(
         values, label, targets.soft, columns.class_weights, scale, targets.kept, columns.real, form
@@ -119,7 +110,8 @@ def finish(frame: Frame, sums: Sums, targets: Targets, scalars: Scalars, plan: P
     """The objective of whole rows."""
     # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
     shift, scale = keep(targets.kept, frame.shift), scale_of(scalars, plan, frame.shift.dtype)
-    return objective(sums, shift, scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
+    row = objective(sums, shift, scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
+    return with_formula(plan.formula, row, sums, scale, targets.kept) if plan.formula else row
 
 
 def weighted(x: Array, targets: Targets) -> Array:

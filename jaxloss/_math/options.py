@@ -3,7 +3,8 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from jaxloss._math.stats import Kind
+from jaxloss._math.objectives import Formula
+from jaxloss._math.stats import Kind, Want
 from jaxloss._sharding.axes import Axes
 from jaxloss._sharding.layout import Shards
 
@@ -25,10 +26,6 @@ class Inputs(NamedTuple):
     class_weights: Any
     scalars: Scalars
 
-    @property
-    def smooths_by_class(self) -> bool:
-        return self.class_weights is not None and self.scalars.label_smoothing is not None
-
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -38,10 +35,9 @@ class Plan:
     ignore_index: int | None
     softcap: float | None
     steep: bool  # As in `Form`.
+    wants: Want
+    formula: Formula | None  # If the loss is not cross entropy.
     reduction: str
-    return_softmax: bool
-    return_metrics: bool
-    return_entropy: bool
     vocab_axes: Axes
     batch_axes: Axes
     implementation: str | None

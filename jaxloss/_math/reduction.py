@@ -11,7 +11,6 @@ from jaxloss._math.metrics import Metrics
 from jaxloss._math.numerics import divide, poison
 from jaxloss._sharding.axes import Axes, packed
 
-REDUCTIONS = ("mean", "sum", "none")
 CANCELLING = (
     "the weights of a mean sum to about 0 or less, so it cannot divide by their sum; "
     "pass the denominator that you want, such as the number of rows, as normalizer="

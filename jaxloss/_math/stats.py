@@ -10,6 +10,7 @@ common offset. Per-row arrays keep the class axis, at size 1.
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -28,18 +29,41 @@ _FAR_BELOW = -1e30
 _TANH_ERROR = 2.0**-20  # Bounds the relative difference between two roundings of a float32 tanh.
 
 
+class Want(enum.Flag):
+    """What a call needs beyond the cross entropy of a class index. See `_backends.choice`."""
+
+    SOFT_LABELS = enum.auto()
+    CLASS_WEIGHTS = enum.auto()
+    SMOOTHING = enum.auto()
+    WEIGHTED_SMOOTHING = enum.auto()  # Both of the last two, so a weight for every class.
+    ARGMAX = enum.auto()  # For the accuracy.
+    ENTROPY = enum.auto()
+    SOFTMAX = enum.auto()  # It is returned for ignored rows too, so those are computed as well.
+    FORMULA = enum.auto()  # The loss is a `Formula`, so the sums can get any cotangent.
+    TEACHER = enum.auto()  # The fused head forms a second set of logits.
+
+
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """What a block holds and which optional statistics are wanted of it."""
+    """The static part of a block: what its values are, and what is wanted of them."""
 
     kind: Kind
     axis: int
     softcap: float | None
-    spread: bool
-    peaks: bool
-    softmax: bool  # Dead rows have one too, so they come alive unless they are broken.
-    moment: bool
     steep: bool  # The scale may magnify the rounding of a soft-capped score; see `distance_from`.
+    wants: Want
+
+    @property
+    def spread(self) -> bool:
+        return Want.SMOOTHING in self.wants
+
+    @property
+    def peaks(self) -> bool:
+        return Want.ARGMAX in self.wants
+
+    @property
+    def moment(self) -> bool:
+        return Want.ENTROPY in self.wants
 
 
 @jax.tree_util.register_dataclass

@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxloss import _checks as checks
+from jaxloss._backends import choice
 from jaxloss._backends.hopper.common import on_cuda
+from jaxloss._backends.report import reporting_jit
 from jaxloss._jax.faults import reported
 from jaxloss._math.numerics import compute_type, leading, poison, times
 from jaxloss._math.reduction import Rows, reduce_rows
@@ -51,7 +53,7 @@ def _apply(x: Array, groups: Segments, mask: Array | None, log: bool) -> tuple[A
     return core.softmax(x, groups), present
 
 
-@functools.partial(jax.jit, static_argnames=("axes", "are_lengths", "implementation"))
+@reporting_jit("axes", "are_lengths", "implementation")
 def softmax_of_sequences(
     x: Array, table: Array, axes: Axes, are_lengths: bool, implementation: str | None
 ) -> Array:
@@ -71,7 +73,7 @@ def softmax_of_sequences(
         def portable() -> Array:
             return over_parts(on_part, axes, (poison(x, bad),), (offsets,))
 
-        if not sequence_call.takes(implementation, x, axes):
+        if not choice.uses_sequence_kernel(implementation, x, axes):
             return portable()
         return on_cuda(
             implementation, lambda: sequence_call.softmax(implementation, x, offsets, bad), portable

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends.choice import use_kernel
 from jaxloss._backends.hopper.common import THREADS, defer
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._math.numerics import poison
@@ -20,15 +19,7 @@ from jaxloss._ragged import segments
 from jaxloss._ragged import softmax as core
 from jaxloss._ragged.parts import Part
 from jaxloss._ragged.sequence_types import RUN, STRETCH, Cuts, Ends, Rule
-from jaxloss._sharding.axes import Axes, vary_alike
-from jaxloss._sharding.layout import shown_layout
-
-
-def takes(implementation: str | None, x: Array, axes: Axes) -> bool:
-    """Whether the kernel runs. It would have to transpose an array with several heads."""
-    split = axes or any(shown_layout(x))
-    lack = "takes an x that no mesh axis splits" if split else None
-    return use_kernel(implementation, x, lack, lambda: x.size == x.shape[0])
+from jaxloss._sharding.axes import vary_alike
 
 
 def softmax(implementation: str | None, x: Array, offsets: Array, bad: Array) -> Array:

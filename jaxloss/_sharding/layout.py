@@ -74,6 +74,12 @@ def on_mesh(mesh: AnyMesh) -> Any:
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
+def shown_accelerator(mesh: AnyMesh) -> str | None:
+    """The kind of GPU or TPU that a mesh is made of, if it shows one."""
+    device = mesh.abstract_mesh.abstract_device
+    return None if device is None or device.platform == "cpu" else device.device_kind
+
+
 def hidden_shards(mesh: AnyMesh) -> int:
     """The most shards into which the compiler can split an array without its type showing it.
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 import jaxloss
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss.compat._arguments import array, errors_as, is_floating, is_traced
+from jaxloss.typing import Reduction
 
 __all__ = [
     "c_softmax_with_cross_entropy",
@@ -54,7 +55,7 @@ def cross_entropy(
     label: Any,
     weight: Any = None,
     ignore_index: int = -100,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     soft_label: bool = False,
     axis: int = -1,
     use_softmax: bool = True,
@@ -214,7 +215,7 @@ def nll_loss(
     label: Any,
     weight: Any = None,
     ignore_index: int = -100,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     name: str | None = None,
 ) -> Array:
     """`paddle.nn.functional.nll_loss`: `-weight[label] * input[label]` for each position.

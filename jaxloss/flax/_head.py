@@ -12,6 +12,7 @@ from jax import Array, lax
 import jaxloss
 from jaxloss.flax import _overrides
 from jaxloss.flax._placement import AxisName, names, placement
+from jaxloss.typing import Implementation, Reduction, Schedule
 
 
 class Weight(NamedTuple):
@@ -46,8 +47,8 @@ class Head:
     label_smoothing: float
     z_loss: float
     chunk_size: int | None
-    schedule: str | None
-    implementation: str | None
+    schedule: Schedule | None
+    implementation: Implementation | None
     mesh: Any
     vocab_axis_name: AxisName
     batch_axis_name: AxisName
@@ -68,7 +69,7 @@ class Head:
         label_smoothing: Any = None,
         z_loss: Any = None,
         temperature: Any = None,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         normalizer: Any = None,
         return_metrics: bool = False,
     ) -> Any:

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxloss.flax._head import Head, Weight
 from jaxloss.flax._placement import AxisName
+from jaxloss.typing import Implementation, Schedule
 
 
 class LinenCrossEntropyHead(Head, nn.Module):
@@ -55,8 +56,8 @@ class LinenCrossEntropyHead(Head, nn.Module):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     chunk_size: int | None = None
-    schedule: str | None = None
-    implementation: str | None = None
+    schedule: Schedule | None = None
+    implementation: Implementation | None = None
     mesh: Mesh | AbstractMesh | None = None
     vocab_axis_name: AxisName = None
     batch_axis_name: AxisName = None

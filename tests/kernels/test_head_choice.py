@@ -13,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 
 import jaxloss
 from jaxloss._backends import choice
-from jaxloss._backends.hopper import head_call
 from tests import oracle
 from tests.helpers import AUTO, EXPLICIT, close, head_problem, near
 from tests.kernels.test_choice import BF16, F32, KERNEL, lowered
@@ -96,7 +95,7 @@ def test_checks_for_nan_bring_no_product_back():
 
 def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
     monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
-    monkeypatch.setattr(head_call, "_FEWEST_TOKENS", 0)
+    monkeypatch.setattr(choice, "_FEWEST_TOKENS", 0)
     hidden, table, _, labels = head_problem((5,), 4, 1024, dtype=BF16)
     arrays = jax.device_put((hidden, table, labels), jax.devices("cpu")[0])
     assert "jaxloss_kernel" in str(jax.make_jaxpr(step())(*arrays))

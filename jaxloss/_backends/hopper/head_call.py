@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._backends import scaled_exp
-from jaxloss._backends.choice import use_kernel
 from jaxloss._backends.hopper.common import defer
 from jaxloss._backends.hopper.head_types import ALIGNMENTS, Request, Results
 from jaxloss._backends.hopper.partials import Partial, complete, conclude
@@ -25,7 +24,6 @@ from jaxloss._math.stats import Block, Form, Frame, Sums, keep
 from jaxloss._sharding.axes import vary_alike
 from jaxloss._sharding.layout import shown_sharding
 
-_FEWEST_TOKENS, _FEWEST_CLASSES = 512, 1024
 # How far a row's largest power may lie below and above 0. The loss wants a total that is not small.
 _MOST_LAG, _MOST_LEAD = 0.5, math.log(scaled_exp.LARGEST_SUM)
 
@@ -36,19 +34,6 @@ class Factors(NamedTuple):
     hidden: Array
     weight: Array
     bias: Array | None
-
-
-def takes(implementation: str | None, hidden: Array, classes: int, lack: str | None) -> bool:
-    """Whether the kernel runs on one device's `[tokens, features]`."""
-    # Only their type is used.
-    logits = jnp.broadcast_to(hidden.sum(1, keepdims=True), (hidden.shape[0], classes))
-
-    def is_faster() -> bool:
-        enough = len(hidden) >= _FEWEST_TOKENS and classes >= _FEWEST_CLASSES
-        # With `jit` disabled, nothing would drop the logits.
-        return enough and not jax.config.values["jax_disable_jit"]
-
-    return use_kernel(implementation, logits, lack, is_faster) and hidden.size > 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,12 +22,6 @@ _SLABS = 4  # XLA gives a concatenation of more operands a slower kernel.
 _SHORT_ROW = 256  # Below this, slicing the per-row operands costs more than slabs gain.
 
 
-def supports(block: Block, parts: Parts) -> bool:
-    """Other sums of probabilities are left to XLA, which gives loss and gradient one kernel."""
-    looked_up = parts == 1 and block.soft is None and not block.form.spread
-    return block.form.kind == "logits" or looked_up
-
-
 def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
     pull = live_slopes(block, cotangent)
     assert frame.pivot is not None

@@ -16,18 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloss._backends.xla_gpu.slabs import aligned_width, cut, is_innermost, numbered
+from jaxloss._backends.xla_gpu.slabs import aligned_width, cut, numbered
 from jaxloss._math import stats
 from jaxloss._math.stats import Block, Frame, Peak, Sums
 
 State = TypeVar("State")
 
-_MOST_CLASSES = 2**24  # Column numbers pass through float32.
-_MOST_SLABS = 32
+MOST_CLASSES = 2**24  # Column numbers pass through float32.
+MOST_SLABS = 32
 _USUAL_SLABS, _SOFT_SLABS = 16, 4
 _WIDEST_SLAB = 16384  # XLA splits a wider reduction into two, and the first of them is slow.
 _WARP = 32
-_NARROWEST_PART = 64
 
 
 class _Partial(NamedTuple):
@@ -36,23 +35,16 @@ class _Partial(NamedTuple):
     scale: Array | None  # Carried along, because a reducer cannot close over traced values.
 
 
-def supports(block: Block, parts: int) -> bool:
-    """Over many classes on an inner axis, or in narrow parts, XLA's own two passes are faster."""
-    most = _MOST_CLASSES if is_innermost(block.values, block.form.axis) else _MOST_SLABS
-    width = block.values.shape[block.form.axis] // parts
-    return block.form.kind == "logits" and (1 if parts == 1 else _NARROWEST_PART) <= width <= most
-
-
 def _slab_width(block: Block) -> int:
     form = block.form
     classes = block.values.shape[form.axis]
-    if classes <= _MOST_SLABS:
+    if classes <= MOST_SLABS:
         return 1
     count = _USUAL_SLABS if block.soft is None else _SOFT_SLABS
     few_registers = block.soft is None and not (form.spread or form.peaks or form.softcap)
-    if few_registers and classes <= _MOST_SLABS * _WARP:
-        count = _MOST_SLABS  # One warp covers the row in one step.
-    count = min(max(count, -(-classes // _WIDEST_SLAB)), _MOST_SLABS)
+    if few_registers and classes <= MOST_SLABS * _WARP:
+        count = MOST_SLABS  # One warp covers the row in one step.
+    count = min(max(count, -(-classes // _WIDEST_SLAB)), MOST_SLABS)
     return aligned_width(classes, count)
 
 

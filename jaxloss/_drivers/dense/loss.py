@@ -1,13 +1,13 @@
 """The jitted path of every loss over a dense class axis, on global arrays or on one shard."""
 
-import functools
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._backends.hopper import dense_call as kernel
+from jaxloss._backends import choice
+from jaxloss._backends.report import reporting_jit
 from jaxloss._drivers.dense.shards import split_classes
 from jaxloss._drivers.rule import aligned, by_autodiff, summarise
 from jaxloss._drivers.stages import (
@@ -26,14 +26,14 @@ from jaxloss._math.numerics import compute_type, nan_or_one
 from jaxloss._math.objectives import Objective
 from jaxloss._math.options import Inputs, Plan
 from jaxloss._math.reduction import reduce_rows
-from jaxloss._math.stats import Block, Frame, Sums, keep
+from jaxloss._math.stats import Block, Frame, Sums, Want, keep
 from jaxloss._sharding.axes import shard_start
 from jaxloss._sharding.layout import AnyMesh, mesh_of, on_mesh, place, shown_layout
 
 Result: TypeAlias = tuple[Array, Array | None, Metrics | None]
 
 
-@functools.partial(jax.jit, static_argnames="plan")
+@reporting_jit("plan")
 def dense_loss(inputs: Inputs, plan: Plan) -> Any:
     """The loss alone, or a tuple with the softmax and the metrics if they were asked for."""
     with on_mesh(_mesh(inputs, plan)):
@@ -41,10 +41,10 @@ def dense_loss(inputs: Inputs, plan: Plan) -> Any:
             return public(*_without_classes(_canonical(inputs, plan), plan))
         canonical, given = begin(inputs, plan)
         if plan.implementation == "autodiff":
+            choice.report_autodiff(given)
             block, frame, sums = by_autodiff(given)
         else:
-            preferred = functools.partial(kernel.route, plan.implementation)
-            block, frame, sums = summarise(given, preferred, plan.shards)
+            block, frame, sums = summarise(given, plan.implementation, plan.shards)
         if plan.vocab_axes:
             first = shard_start(given.values.shape[plan.axis], plan.vocab_axes)
             frame, sums = merge_rows(frame, sums, first, canonical.scalars, plan)
@@ -103,7 +103,7 @@ def _without_classes(inputs: Canonical, plan: Plan) -> Result:
     zero = values.sum(plan.axis, dtype=compute_type(values.dtype), keepdims=True)
     row = Objective(zero, zero, zero, zero, zero != 0, zero != 0)
     nowhere = stats.Peak(zero, jnp.full_like(zero, -1, jnp.int32))
-    frame = Frame(zero, None, nowhere if plan.return_metrics else None, None)
+    frame = Frame(zero, None, nowhere if Want.ARGMAX in plan.wants else None, None)
     targets = targets._replace(label=jnp.zeros_like(nowhere.column))
     loss, metrics = _reduce(row, frame, inputs._replace(targets=targets), plan)
-    return loss, values if plan.return_softmax else None, metrics
+    return loss, values if Want.SOFTMAX in plan.wants else None, metrics

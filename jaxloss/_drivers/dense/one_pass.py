@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxloss import _checks as checks
-from jaxloss._backends.hopper import dense_call as kernel
+from jaxloss._backends import choice
+from jaxloss._backends.hopper import dense_call
 from jaxloss._backends.hopper.common import on_cuda
 from jaxloss._backends.hopper.partials import RowInputs
 from jaxloss._drivers import rule
@@ -28,10 +28,10 @@ from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._jax.wanted import filled, load_wanted, only, perturbed, save_flags, save_wanted
 from jaxloss._math.options import Inputs, Plan, Scalars
 from jaxloss._math.reduction import reduce_rows
-from jaxloss._math.stats import Block, Frame, Sums, keep, widened, with_pivot
+from jaxloss._math.stats import Block, Frame, Sums, Want, keep, widened, with_pivot
 from jaxloss._math.targets import Targets
 from jaxloss._sharding.axes import sum_as, vary_alike
-from jaxloss._sharding.layout import mesh_of, on_mesh, shown_layout
+from jaxloss._sharding.layout import mesh_of, on_mesh
 
 
 class _Others(NamedTuple):
@@ -46,15 +46,7 @@ class _Others(NamedTuple):
 
 def loss_on_logits(inputs: Inputs, plan: Plan) -> Any:
     """`dense_loss`, with loss and gradient in one pass where the kernel can give that."""
-    logits, soft = inputs.values, not checks.is_integer(inputs.labels)
-    if (
-        isinstance(logits, jax.core.Tracer)
-        and plan.reduction != "none"
-        and not (plan.return_softmax or plan.vocab_axes or shown_layout(logits)[plan.axis])
-        # The backward pass can run after a `vmap` has unbound its axis name.
-        and set(plan.batch_axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-        and kernel.takes(plan.implementation, logits, plan.axis, soft, inputs.smooths_by_class)
-    ):
+    if choice.uses_one_pass(inputs.values, plan):
         return _loss(plan, refusing_forward_mode(inputs))
     return dense_loss(inputs, plan)
 
@@ -74,7 +66,7 @@ def _forward(plan: Plan, given: Any) -> tuple[Any, Any]:
 
 def _backward(plan: Plan, saved: Any, cotangents: Any) -> tuple[Inputs | None]:
     inputs, flags, frame, sums, early = saved
-    cotangent = cotangents[0] if plan.return_metrics else cotangents
+    cotangent = cotangents[0] if Want.ARGMAX in plan.wants else cotangents
     if isinstance(cotangent, SymbolicZero):
         return (None,)
     wanted, early = only(load_wanted(flags), inputs), load_wanted(early)
@@ -92,7 +84,7 @@ def _measure(plan: Plan, inputs: Inputs, with_gradient: bool) -> Any:
         frozen, others = lax.stop_gradient((block, _others(canonical, block, plan)))
         frame, sums, early = on_cuda(
             plan.implementation,
-            lambda: kernel.measure(
+            lambda: dense_call.measure(
                 plan.implementation, frozen, functools.partial(_pull, plan), others
             ),
             lambda: (*rule.in_xla(1, frozen), jnp.zeros_like(frozen.values)),

@@ -10,17 +10,17 @@ from jaxloss._math.metrics import Metrics
 from jaxloss._math.numerics import poison
 from jaxloss._math.objectives import Objective, entropy
 from jaxloss._math.reduction import reduce_rows
-from jaxloss._math.stats import Frame, Sums, keep
+from jaxloss._math.stats import Frame, Sums, Want, keep
 
 
 def cross_entropy(shard: Shard) -> tuple[Array | None, tuple[Array | None, Metrics | None]]:
     plan, targets = shard.plan, shard.targets
     class_weights = shard.operands.extras.by_class.class_weights
-    if shard.sums_as_it_goes:
-        work = with_kernel(Loss(plan, shard.factored), shard.kernel)
+    if shard.choice.schedule == "fast":
+        work = with_kernel(Loss(plan, shard.choice.scaled_exp), shard.kernel)
         total, (nll, correct) = shard.run(work, whole_rows=True)
         rows = to_rows(total, None if class_weights is None else _label_weight(shard), targets)
-        if plan.return_metrics:
+        if Want.ARGMAX in plan.wants:
             nll, correct = lax.stop_gradient((nll, correct))
             rows = rows._replace(nll=nll, correct=correct, invalid=targets.invalid)
     else:
@@ -33,7 +33,7 @@ def cross_entropy(shard: Shard) -> tuple[Array | None, tuple[Array | None, Metri
 def log_probs(shard: Shard) -> tuple[tuple[Array, Array | None], None]:
     frame, sums, row = _recomputed(shard)
     targets, entropies = shard.targets, None
-    if shard.plan.return_entropy:
+    if Want.ENTROPY in shard.plan.wants:
         scale = scale_of(shard.scalars, shard.plan, row.loss.dtype)
         bad = targets.invalid | (targets.kept & row.void)
         entropies = keep(targets.kept, poison(entropy(sums, row, scale), bad))

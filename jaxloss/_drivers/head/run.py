@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._backends.choice import HeadChoice, choose_for_head
 from jaxloss._backends.hopper.common import on_cuda
-from jaxloss._backends.hopper.head_call import Kernel, takes
-from jaxloss._checks import MOSAIC_GPU
+from jaxloss._backends.hopper.head_call import Kernel
+from jaxloss._backends.report import reporting_jit
 from jaxloss._drivers.head import schedules
 from jaxloss._drivers.head.loops import Masks
 from jaxloss._drivers.head.matmuls import Products
@@ -38,7 +38,7 @@ class HeadPlan:
     chunk_size: int | None
     lean: bool
     placement: Placement | None
-    lack: str | None  # Why the kernel cannot take it.
+    kernel_cannot: str | None  # Why the kernel cannot take these arguments, if so.
 
 
 class ByClass(NamedTuple):
@@ -55,7 +55,8 @@ class Shard:
     real: Array | None
     plan: Plan
     head: HeadPlan
-    kernel: Kernel | None = None
+    choice: HeadChoice
+    kernel: Kernel | None = None  # None in the branch for platforms other than CUDA.
 
     @property
     def targets(self) -> Targets:
@@ -66,40 +67,23 @@ class Shard:
         return self.operands.extras.shared
 
     @property
-    def sums_as_it_goes(self) -> bool:
-        """Whether the forward pass can form the gradients."""
-        if self.plan.implementation == MOSAIC_GPU and not self.factored:
-            return False  # The kernel's gradient then needs the sums first.
-        return not self.head.lean and self.plan.reduction != "none" and not self._at_once
-
-    @property
-    def factored(self) -> bool:
-        """Whether `_core/factored.py` applies."""
-        return self.head.products[0].dtype == jnp.bfloat16 and self.scalars.label_smoothing is None
-
-    @property
     def shape(self) -> tuple[int, int, int]:
         """Tokens, features and classes."""
         tokens, features = self.operands.hidden[0].shape
         return tokens, features, self.operands.weight[0].shape[self.head.products[0].class_axis]
 
-    @property
-    def _at_once(self) -> bool:
-        empty = any(x.size == 0 for x in self.operands.hidden)
-        return empty or self.plan.implementation == "autodiff"
-
     def run(self, work: Work, *, whole_rows: bool) -> tuple[Any, Any]:
-        """The outputs and notes of `work`; only their sum, if `sums_as_it_goes`."""
+        """The outputs and notes of `work`; only their sum, on the `"fast"` schedule."""
         masks, products = Masks(self.targets.kept, self.real), self.head.products
-        if self._at_once:
+        if self.choice.schedule == "unfused":
             return schedules.at_once(work, products, self.operands, masks)
         chunk = self.head.chunk_size
         tiling = choose_tiling(self.shape, products, chunk, whole_rows)
         if self.kernel:
-            factored = whole_rows and self.factored
+            factored = whole_rows and self.choice.scaled_exp
             copied = self.kernel.copies(self.operands.weight[0])
             tiling = for_kernel(tiling, self.shape, chunk, factored=factored, copied=copied)
-        schedule = schedules.summing if self.sums_as_it_goes else schedules.recomputing
+        schedule = schedules.summing if self.choice.schedule == "fast" else schedules.recomputing
         return schedule(work, tiling, self.operands, masks)
 
 
@@ -110,7 +94,7 @@ def open_tile(tile: Tile) -> tuple[Array, Targets, Columns, Scalars]:
     return logits, targets, Columns(number[0, 0], tile.real, class_weights), scalars
 
 
-@functools.partial(jax.jit, static_argnames=("on_shard", "plan", "head"))
+@reporting_jit("on_shard", "plan", "head")
 def run_head(
     on_shard: Callable[[Shard], tuple[Any, Any]],
     arrays: Arrays,
@@ -132,8 +116,12 @@ def run_head(
             vocab_axes=plan.vocab_axes + vocab_axes,
             batch_axes=plan.batch_axes + batch_axes,
         )
-        shard = Shard(operands, real, here, head)
-        if not takes(plan.implementation, operands.hidden[0], shard.shape[2], head.lack):
+        classes, matmul_type = operands.weight[0].shape[axes[0]], head.products[0].dtype
+        choice = choose_for_head(
+            operands.hidden, classes, matmul_type, here, head.lean, head.kernel_cannot
+        )
+        shard = Shard(operands, real, here, head, choice)
+        if not choice.kernel:
             return on_shard(shard)
         kernel = Kernel(plan.implementation, axes[0], sharded=bool(here.vocab_axes))
         on_kernel = functools.partial(on_shard, dataclasses.replace(shard, kernel=kernel))

@@ -7,6 +7,7 @@ import jax
 from jaxloss._checks import at_most
 from jaxloss._drivers.head.matmuls import Products
 from jaxloss._math.numerics import power_below
+from jaxloss._sharding.layout import shown_accelerator
 
 ALIGNMENT = 128  # Matrix units run an odd number of classes at about half their speed.
 _TILE_BYTES, _CPU_TILE_BYTES = 820 * 2**20, 12 * 2**20
@@ -31,7 +32,9 @@ def choose_tiling(
 ) -> Tiling:
     """The tiles for tokens x features x classes, by the rule in the manual."""
     tokens, features, classes = at_most(shape[0]), *shape[1:]
-    usual = (_CPU_TILE_BYTES if jax.default_backend() == "cpu" else _TILE_BYTES) // _ENTRY_BYTES
+    accelerator = shown_accelerator(jax.sharding.get_abstract_mesh())
+    on_cpu = accelerator is None and jax.default_backend() == "cpu"
+    usual = (_CPU_TILE_BYTES if on_cpu else _TILE_BYTES) // _ENTRY_BYTES
     if chunk is None:
         # Each chunk reads and writes the weight's gradient, which fewer tokens would not pay for.
         chunk = min(max(power_below(4 * features - 1), power_below(usual // classes), 256), 4096)

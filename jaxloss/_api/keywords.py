@@ -1,0 +1,59 @@
+"""The groups of keywords that the overloads of the public functions take.
+
+An overload tells a type checker which result a flag such as `return_metrics` brings. These groups
+spare each overload a copy of the whole signature, and mypy checks them against it.
+"""
+
+from typing import TypedDict
+
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
+
+from jaxloss._checks import ArrayInput, Scalar
+from jaxloss._sharding.axes import AxisName
+from jaxloss._sharding.layout import AnyMesh
+from jaxloss.typing import Implementation, Reduction, Schedule, WeightLayout
+
+
+class _Rows(TypedDict, total=False):
+    ignore_index: int | None
+    mask: ArrayInput | None
+    vocab_axis_name: AxisName
+    batch_axis_name: AxisName
+
+
+class _Loss(TypedDict, total=False):
+    weights: ArrayInput | None
+    class_weights: ArrayInput | None
+    label_smoothing: Scalar
+    reduction: Reduction
+    normalizer: Scalar | None
+
+
+class _Logits(TypedDict, total=False):
+    softcap: float | None
+    temperature: Scalar | None
+    num_classes: int | None
+    implementation: Implementation | None
+
+
+class LikelihoodKeywords(_Rows, _Loss, total=False):
+    axis: int
+
+
+class LogitKeywords(LikelihoodKeywords, _Logits, total=False):
+    z_loss: Scalar
+
+
+class HeadKeywords(_Rows, _Logits, total=False):
+    bias: ArrayInput | None
+    layout: WeightLayout | None
+    chunk_size: int | None
+    schedule: Schedule | None
+    precision: PrecisionLike
+    preferred_element_type: DTypeLike | None
+    mesh: AnyMesh | None
+
+
+class HeadLossKeywords(HeadKeywords, _Loss, total=False):
+    z_loss: Scalar

@@ -1,0 +1,10 @@
+"""The values that the string options take, for annotating code that passes them on."""
+
+from typing import Literal, TypeAlias
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+Implementation: TypeAlias = Literal["xla", "mosaic_gpu", "autodiff"]
+SequenceImplementation: TypeAlias = Literal["xla", "mosaic_gpu"]
+Schedule: TypeAlias = Literal["fast", "lean"]
+WeightLayout: TypeAlias = Literal["vh", "hv"]
+Divergence: TypeAlias = Literal["kl", "reverse_kl", "js"]

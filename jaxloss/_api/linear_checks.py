@@ -10,7 +10,7 @@ from jaxloss import _checks as checks
 from jaxloss._api.dense_checks import prepare
 from jaxloss._backends.choice import head_kernel_cannot
 from jaxloss._checks import ArrayInput
-from jaxloss._drivers.head.matmuls import Products
+from jaxloss._drivers.head.matmuls import Matmuls
 from jaxloss._drivers.head.placement import choose_placement
 from jaxloss._drivers.head.run import Arrays, HeadPlan
 from jaxloss._math.numerics import compute_type
@@ -47,8 +47,8 @@ def prepare_head(
         _check_pair(prefix, *pair, layout, precision, preferred_element_type)
         for prefix, pair in pairs.items()
     ]
-    hiddens, weights, products = zip(*checked, strict=True)
-    hidden, weight, axis = hiddens[0], weights[0], products[0].class_axis
+    hiddens, weights, matmuls = zip(*checked, strict=True)
+    hidden, weight, axis = hiddens[0], weights[0], matmuls[0].class_axis
     width = weight.shape[axis]
     if bias is not None and (bias := checks.float_array("bias", bias)).shape != (width,):
         raise ValueError(
@@ -69,7 +69,7 @@ def prepare_head(
         "logits", hidden, labels, axis=-1, head=(weight, width), **names, **options
     )
 
-    cannot = head_kernel_cannot(plan, products[0].dtype, products[0].logits_dtype, precision)
+    cannot = head_kernel_cannot(plan, matmuls[0].dtype, matmuls[0].logits_dtype, precision)
     arrays = jax.tree.map(without_reductions, Arrays(hiddens, weights, bias))
     placement = choose_placement(
         mesh_of((arrays, inputs)) if mesh is None else mesh,
@@ -82,7 +82,7 @@ def prepare_head(
         arrays,
         inputs,
         plan,
-        HeadPlan(products, chunk_size, schedule == "lean", placement, cannot),
+        HeadPlan(matmuls, chunk_size, schedule == "lean", placement, cannot),
     )
 
 
@@ -103,7 +103,7 @@ def _check_labels(labels: ArrayInput, hidden: Any) -> Any:
 
 def _check_pair(
     prefix: str, hidden: Any, weight: Any, layout: str | None, precision: Any, logits_type: Any
-) -> tuple[Any, Any, Products]:
+) -> tuple[Any, Any, Matmuls]:
     hidden = checks.float_array(f"{prefix}hidden", hidden)
     weight = checks.float_array(f"{prefix}weight", weight)
     features = hidden.shape[-1]
@@ -138,7 +138,7 @@ def _check_pair(
     if precision is None:
         precision = jax.default_matmul_precision.value or "default"
     precision = tuple(precision) if isinstance(precision, list) else precision
-    return hidden, weight, Products(_LAYOUTS[layout or fits[0]], dtype, result, precision)
+    return hidden, weight, Matmuls(_LAYOUTS[layout or fits[0]], dtype, result, precision)
 
 
 def check_teacher(arrays: Arrays, plan: Plan, head: HeadPlan, num_classes: int | None) -> None:
@@ -149,7 +149,7 @@ def check_teacher(arrays: Arrays, plan: Plan, head: HeadPlan, num_classes: int |
             "tokens: only their last dimensions may differ"
         )
     ours, theirs = (
-        w.shape[how.class_axis] for w, how in zip(arrays.weight, head.products, strict=True)
+        w.shape[matmul.class_axis] for w, matmul in zip(arrays.weight, head.matmuls, strict=True)
     )
     padded_apart = num_classes is not None and bound_size(plan.vocab_axes) == 1
     if theirs != ours and not (padded_apart and theirs >= plan.classes):

@@ -119,7 +119,7 @@ def uses_written_gradient(block: Block, parts: Parts) -> bool:
 
     Sums over all probabilities are left to autodiff, where XLA fuses the loss and its gradient.
     """
-    looked_up = parts == 1 and block.soft is None and not block.form.spread
+    looked_up = parts == 1 and block.soft is None and not block.form.smooths
     return (block.form.kind == "logits" or looked_up) and not _lacks(_XLA_GPU, block.form.wants)
 
 

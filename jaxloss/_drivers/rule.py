@@ -89,16 +89,16 @@ def _measure(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
 
 def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
     """Measures every row, and leaves dead only those that would spoil the gradient."""
-    assert block.live is not None
-    everything = dataclasses.replace(block, live=jnp.ones_like(block.live))
+    assert block.row_mask is not None
+    everything = dataclasses.replace(block, row_mask=jnp.ones_like(block.row_mask))
     frame, sums = route(lax.stop_gradient(everything))
-    assert sums.rest is not None and sums.gap is not None
-    broken = jnp.isnan(sums.rest) | jnp.isnan(sums.gap)
-    live = block.live | ~broken
-    frame = frame._replace(shift=keep(live, frame.shift), broken=broken)
+    assert sums.sum_exp_others is not None and sums.shifted_target is not None
+    has_nan = jnp.isnan(sums.sum_exp_others) | jnp.isnan(sums.shifted_target)
+    row_mask = block.row_mask | ~has_nan
+    frame = frame._replace(shift=keep(row_mask, frame.shift), has_nan=has_nan)
     # Two gradients reach the logits, and must be added before they are rounded.
-    block = dataclasses.replace(stats.widened(block), live=live)
-    return block, frame, jax.tree.map(lambda x: keep(live, x), sums)
+    block = dataclasses.replace(stats.widened(block), row_mask=row_mask)
+    return block, frame, jax.tree.map(lambda x: keep(row_mask, x), sums)
 
 
 def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
@@ -153,9 +153,9 @@ def _pull_back(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Blo
 
 def _values_gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
     values = _pull_back(parts, block, frame, cotangent).values
-    if cotangent.rest is None and cotangent.gap is not None:
+    if cotangent.sum_exp_others is None and cotangent.shifted_target is not None:
         # With no normaliser, the NaN of an invalid row would reach one entry at most.
-        return poison(values, jnp.isnan(cotangent.gap))
+        return poison(values, jnp.isnan(cotangent.shifted_target))
     return values
 
 

@@ -31,7 +31,7 @@ class Columns(NamedTuple):
     """Facts about a range of classes, shaped to broadcast against its logits."""
 
     first: Array  # The class in its first column.
-    real: Array | None
+    class_mask: Array | None
     class_weights: Array | None
 
 
@@ -63,15 +63,15 @@ def describe_columns(column: Array, axis: int, class_weights: Array | None, plan
     width = column.shape[axis]
     first = shard_start(width, plan.vocab_axes)
     padded = plan.classes != width * bound_size(plan.vocab_axes)
-    real = column + first < plan.classes if padded else None
+    class_mask = column + first < plan.classes if padded else None
     if class_weights is not None:
         if class_weights.shape == (width,):
             others = (*range(axis), *range(axis + 1, column.ndim))
             class_weights = jnp.expand_dims(class_weights, others)
         else:
             class_weights = stats.look_up(whole(class_weights, mesh_of(column)), column + first)
-        class_weights = keep(real, follow(class_weights, column))
-    return Columns(first, real, class_weights)
+        class_weights = keep(class_mask, follow(class_weights, column))
+    return Columns(first, class_mask, class_weights)
 
 
 def scale_of(scalars: Scalars, plan: Plan, dtype: Any) -> Array | None:
@@ -102,26 +102,33 @@ def make_block(
     form = Form(plan.kind, plan.axis, plan.softcap, plan.steep, plan.wants)
     scale = scale_of(scalars, plan, values.dtype)
     return Block(
-        values, label, targets.soft, columns.class_weights, scale, targets.kept, columns.real, form
+        values,
+        label,
+        targets.soft,
+        columns.class_weights,
+        scale,
+        targets.row_mask,
+        columns.class_mask,
+        form,
     )
 
 
 def finish(frame: Frame, sums: Sums, targets: Targets, scalars: Scalars, plan: Plan) -> Objective:
     """The objective of whole rows."""
     # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
-    shift, scale = keep(targets.kept, frame.shift), scale_of(scalars, plan, frame.shift.dtype)
+    shift, scale = keep(targets.row_mask, frame.shift), scale_of(scalars, plan, frame.shift.dtype)
     row = objective(sums, shift, scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
-    return with_formula(plan.formula, row, sums, scale, targets.kept) if plan.formula else row
+    return with_formula(plan.formula, row, sums, scale, targets.row_mask) if plan.formula else row
 
 
 def weighted(x: Array, targets: Targets) -> Array:
-    x = keep(targets.kept, x)
+    x = keep(targets.row_mask, x)
     return x if targets.weights is None else x * targets.weights
 
 
 def to_rows(loss: Array, mass: Array | None, targets: Targets) -> Rows:
     """Adds each row's share of the mean's denominator, which with class weights has its `mass`."""
-    weight = weighted(jnp.ones_like(targets.kept, loss.dtype), targets)
+    weight = weighted(jnp.ones_like(targets.row_mask, loss.dtype), targets)
     share = weight if mass is None else weighted(mass, targets)
     if targets.weights is None:
         return Rows(loss, share)
@@ -132,15 +139,15 @@ def to_rows(loss: Array, mass: Array | None, targets: Targets) -> Rows:
 
 def weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool) -> Rows:
     """The rows' results, with the class axis still at size 1."""
-    bad = targets.invalid | (targets.kept & row.void & row.has_terms)
+    bad = targets.invalid | (targets.row_mask & row.all_masked & row.has_terms)
     rows = to_rows(
         weighted(poison(row.loss, bad), targets), row.mass if by_class else None, targets
     )
-    if frame.peak is None:
+    if frame.argmax is None:
         return rows
     nll = poison(row.nll, bad)
-    wanted = targets.label if frame.soft_peak is None else frame.soft_peak.column
-    correct = keep((frame.peak.column == wanted) & ~jnp.isnan(nll), rows.share)
+    wanted = targets.label if frame.soft_argmax is None else frame.soft_argmax.column
+    correct = keep((frame.argmax.column == wanted) & ~jnp.isnan(nll), rows.share)
     return rows._replace(nll=weighted(nll, targets), correct=correct, invalid=targets.invalid)
 
 

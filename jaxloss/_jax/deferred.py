@@ -18,7 +18,7 @@ from jax.sharding import AxisType
 from jaxloss._checks import cannot_run
 from jaxloss._sharding.layout import axes_of, mesh_of, on_mesh, place, shown_layout, spec_for
 
-Kernel = Callable[..., Any]
+Builder = Callable[..., Any]
 """Takes the types of the wanted results, with None for the others, and then the operands."""
 
 _call = Primitive("jaxloss_kernel")
@@ -27,14 +27,14 @@ _call.multiple_results = True
 
 class _Spec(NamedTuple):
     named: bool  # If not, the call lies in a branch for CUDA alone.
-    kernel: Kernel
+    kernel: Builder
     rank: int | None
     operands: Any  # The structures of both trees.
     results: Any
     like: tuple[tuple[int, Any] | None, ...]  # Each wanted result's model operand, and its type.
 
 
-def call(named: bool, kernel: Kernel, rank: int | None, results: Any, *operands: Any) -> Any:
+def call(named: bool, kernel: Builder, rank: int | None, results: Any, *operands: Any) -> Any:
     """Calls `kernel`, which has no derivative. Each result is given as `(operand, dtype)`.
 
     Operands of rank 0 stay so unless `vmap` maps them. The others get each mapped axis in front,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._math.numerics import times
-from jaxloss._math.stats import Frame, Peak, Sums, exponent, keep, rebase
+from jaxloss._math.stats import Argmax, Frame, Sums, exponent, keep, rebase
 from jaxloss._sharding.axes import Axes, packed
 
 _ALONG_AXIS: Any = {lax.pmax: jnp.max, lax.pmin: jnp.min, lax.psum: jnp.sum}
@@ -41,34 +41,36 @@ def merge(
             tree = jax.tree.map(lambda x: _ALONG_AXIS[collective](x, 0, keepdims=True), tree)
         return packed(collective, tree, axes)
 
-    peaks = (frame.peak, frame.soft_peak)
-    local = [None if peak is None else peak.value for peak in peaks]
-    shift = None if sums.rest is None else frame.shift
-    broken = None if frame.broken is None else frame.broken.astype(frame.shift.dtype)
-    shift, tops, lead, broken = across(lax.pmax, (shift, local, frame.pivot_logit, broken))
+    argmaxes = (frame.argmax, frame.soft_argmax)
+    local = [None if argmax is None else argmax.value for argmax in argmaxes]
+    shift = None if sums.sum_exp_others is None else frame.shift
+    has_nan = None if frame.has_nan is None else frame.has_nan.astype(frame.shift.dtype)
+    shift, tops, lead, has_nan = across(lax.pmax, (shift, local, frame.target_logit, has_nan))
 
     candidates = [
-        None if peak is None else jnp.where(peak.value == top, peak.column + first, _NO_CLASS)
-        for peak, top in zip(peaks, tops, strict=True)
+        None if argmax is None else jnp.where(argmax.value == top, argmax.column + first, _NO_CLASS)
+        for argmax, top in zip(argmaxes, tops, strict=True)
     ]
-    peak, soft_peak = (
-        None if top is None or column is None else Peak(top, column)
+    argmax, soft_argmax = (
+        None if top is None or column is None else Argmax(top, column)
         for top, column in zip(tops, across(lax.pmin, candidates), strict=True)
     )
 
     sums = sums if shift is None else rebase(sums, frame.shift, shift, scale, steep)
-    if lead is None or frame.pivot is None:
-        pivot, sums = None, across(lax.psum, sums._replace(held=None))
+    if lead is None or frame.target is None:
+        target, sums = None, across(lax.psum, sums._replace(has_target=None))
     else:
         # Not by the shift: XLA may compute a soft-capped one twice, and round it differently.
-        leads = jnp.asarray(lead == frame.pivot_logit)
-        pivot, sums = _add_with_one_pivot(frame.pivot + first, sums, leads, scale, across)
+        leads = jnp.asarray(lead == frame.target_logit)
+        target, sums = _add_with_one_target(frame.target + first, sums, leads, scale, across)
     shift = jnp.zeros_like(jax.tree.leaves(sums)[0]) if shift is None else shift
-    frame = Frame(shift, pivot, peak, soft_peak, lead, None if broken is None else broken > 0)
+    frame = Frame(
+        shift, target, argmax, soft_argmax, lead, None if has_nan is None else has_nan > 0
+    )
     return jax.tree.map(lambda x: x[0] if stacked else x, (frame, sums))
 
 
-def _add_with_one_pivot(
+def _add_with_one_target(
     column: Array, sums: Sums, leads: Array, scale: Array | None, across: Callable[..., Any]
 ) -> tuple[Array, Sums]:
     """With soft labels every shard has chosen a pivot `column`, and a row can have only one.
@@ -76,20 +78,46 @@ def _add_with_one_pivot(
     The shard with the largest logit keeps its pivot. If several tie, none does: the loss of
     such a row is not tiny. Only the `psum` reveals a tie, so it carries both outcomes.
     """
-    rest, dot, mass, _, _, gap, pivot_mass, held, _ = sums
-    assert rest is not None and dot is not None and mass is not None
-    assert gap is not None and pivot_mass is not None and held is not None
-    apart = (rest, dot, mass)
-    pivot = (keep(held > 0, jnp.exp(exponent(gap, scale))), times(pivot_mass, gap), pivot_mass)
-    folded = tuple(a + b for a, b in zip(apart, pivot, strict=True))
-    rest, dot, mass = (jnp.where(leads, a, b) for a, b in zip(apart, folded, strict=True))
-    gap, pivot_mass, held = (keep(leads, x) for x in (gap, pivot_mass, held))
-    kept = Sums(rest, dot, mass, sums.spread, sums.span, gap, pivot_mass)
-    digits = [keep(held > 0, digit).astype(held.dtype) for digit in divmod(column, _DIGIT)]
+    sum_exp_others, soft_sum, mass, _, _, shifted_target, target_mass, has_target, _ = sums
+    assert sum_exp_others is not None and soft_sum is not None and mass is not None
+    assert shifted_target is not None and target_mass is not None and has_target is not None
+    apart = (sum_exp_others, soft_sum, mass)
+    target = (
+        keep(has_target > 0, jnp.exp(exponent(shifted_target, scale))),
+        times(target_mass, shifted_target),
+        target_mass,
+    )
+    folded = tuple(a + b for a, b in zip(apart, target, strict=True))
+    sum_exp_others, soft_sum, mass = (
+        jnp.where(leads, a, b) for a, b in zip(apart, folded, strict=True)
+    )
+    shifted_target, target_mass, has_target = (
+        keep(leads, x) for x in (shifted_target, target_mass, has_target)
+    )
+    kept = Sums(
+        sum_exp_others,
+        soft_sum,
+        mass,
+        sums.smoothing_sum,
+        sums.smoothing_mass,
+        shifted_target,
+        target_mass,
+    )
+    digits = [
+        keep(has_target > 0, digit).astype(has_target.dtype) for digit in divmod(column, _DIGIT)
+    ]
 
-    kept, (rest, dot, mass), held, digits = across(lax.psum, (kept, folded, held, digits))
+    kept, (sum_exp_others, soft_sum, mass), has_target, digits = across(
+        lax.psum, (kept, folded, has_target, digits)
+    )
     high, low = (digit.astype(jnp.int32) for digit in digits)
-    none = jnp.zeros_like(rest)
-    tied = kept._replace(rest=rest, dot=dot, mass=mass, gap=none - jnp.inf, pivot_mass=none)
-    sums = jax.tree.map(lambda a, b: jnp.where(held == 1, a, b), kept, tied)
-    return keep(held == 1, high * _DIGIT + low, _NO_CLASS), sums
+    none = jnp.zeros_like(sum_exp_others)
+    tied = kept._replace(
+        sum_exp_others=sum_exp_others,
+        soft_sum=soft_sum,
+        mass=mass,
+        shifted_target=none - jnp.inf,
+        target_mass=none,
+    )
+    sums = jax.tree.map(lambda a, b: jnp.where(has_target == 1, a, b), kept, tied)
+    return keep(has_target == 1, high * _DIGIT + low, _NO_CLASS), sums

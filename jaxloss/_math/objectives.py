@@ -30,9 +30,9 @@ class Objective(NamedTuple):
     nll: Array  # The loss without smoothing and z-loss.
     mass: Array  # sum of w * label
     log_total: Array  # logsumexp(z), less the scaled shift
-    void: Array  # Every logit is -inf, so the row has no softmax and the above are stand-ins.
+    all_masked: Array  # Every logit is -inf, so the row has no softmax and the above are stand-ins.
     has_terms: Array  # Some factor of the loss is not 0, so a void row has no loss either.
-    pivot_loss: Array | None = None  # The pivot's negative log-probability.
+    target_nll: Array | None = None  # The pivot's negative log-probability.
 
 
 def objective(
@@ -48,41 +48,46 @@ def objective(
 
     def linear(weight: Array, distances: Array) -> Array:
         """A weighted sum of negative log-probabilities."""
-        return -distances if sums.rest is None else weight * log_total - scaled(distances)
+        return -distances if sums.sum_exp_others is None else weight * log_total - scaled(distances)
 
-    pivot_loss = None
+    target_nll = None
     log_total = nll = mass = jnp.zeros_like(shift)
-    void = jnp.zeros_like(shift, bool)
-    if sums.gap is not None and sums.pivot_mass is not None:
-        gap = scaled(sums.gap)
-        pivot_loss = -gap
-        if sums.rest is not None:
-            void = (sums.rest == 0) & (gap == -jnp.inf)
-            log_total, pivot_loss = _normalise(jnp.where(void, 0, gap), sums.rest)
-        nll, mass = times(sums.pivot_mass, pivot_loss), sums.pivot_mass
-    if sums.dot is not None and sums.mass is not None:
-        nll, mass = nll + linear(sums.mass, sums.dot), mass + sums.mass
+    all_masked = jnp.zeros_like(shift, bool)
+    if sums.shifted_target is not None and sums.target_mass is not None:
+        shifted_target = scaled(sums.shifted_target)
+        target_nll = -shifted_target
+        if sums.sum_exp_others is not None:
+            all_masked = (sums.sum_exp_others == 0) & (shifted_target == -jnp.inf)
+            log_total, target_nll = _normalise(
+                jnp.where(all_masked, 0, shifted_target), sums.sum_exp_others
+            )
+        nll, mass = times(sums.target_mass, target_nll), sums.target_mass
+    if sums.soft_sum is not None and sums.mass is not None:
+        nll, mass = nll + linear(sums.mass, sums.soft_sum), mass + sums.mass
 
     loss = nll
-    if smoothing is not None and sums.spread is not None and sums.span is not None:
-        uniform = linear(sums.span, sums.spread) / classes
+    if smoothing is not None and sums.smoothing_sum is not None and sums.smoothing_mass is not None:
+        uniform = linear(sums.smoothing_mass, sums.smoothing_sum) / classes
         loss = times(1 - smoothing, nll) + times(smoothing, uniform)
     if z_loss is not None:
         loss += times(
-            z_loss, jnp.where(void, jnp.inf, (scaled(jnp.where(void, 0, shift)) + log_total) ** 2)
+            z_loss,
+            jnp.where(
+                all_masked, jnp.inf, (scaled(jnp.where(all_masked, 0, shift)) + log_total) ** 2
+            ),
         )
-    return Objective(loss, nll, mass, log_total, void, (mass != 0) | (loss != 0), pivot_loss)
+    return Objective(loss, nll, mass, log_total, all_masked, (mass != 0) | (loss != 0), target_nll)
 
 
 def with_formula(
-    formula: Formula, row: Objective, sums: Sums, scale: Array | None, kept: Array
+    formula: Formula, row: Objective, sums: Sums, scale: Array | None, row_mask: Array
 ) -> Objective:
     """`row`, with `formula` times the label's class weight as its loss."""
-    assert row.pivot_loss is not None
+    assert row.target_nll is not None
     # An ignored row has a log-probability of 0, where a formula's derivative may be infinite.
-    arguments = [keep(kept, -row.pivot_loss, -1)]
+    arguments = [keep(row_mask, -row.target_nll, -1)]
     if formula.with_entropy:
-        arguments.append(keep(kept, entropy(sums, row, scale), 1))
+        arguments.append(keep(row_mask, entropy(sums, row, scale), 1))
     return row._replace(loss=times(row.mass, formula.function(*arguments)))
 
 
@@ -92,21 +97,27 @@ def entropy(sums: Sums, row: Objective, scale: Array | None) -> Array:
     It is the log-normaliser less the mean logit. Both are taken about a pivot near the top, for
     the reason that `_normalise` gives.
     """
-    assert sums.rest is not None and sums.moment is not None and sums.gap is not None
-    assert row.pivot_loss is not None
-    gap, moment = (x if scale is None else scale * x for x in (finite(sums.gap), sums.moment))
-    near = gap > _NEAR
-    moment += gap * jnp.where(near, -sums.rest, jnp.exp(gap))
-    return jnp.where(near, row.pivot_loss, row.log_total) - moment * jnp.exp(-row.log_total)
+    assert (
+        sums.sum_exp_others is not None
+        and sums.entropy_sum is not None
+        and sums.shifted_target is not None
+    )
+    assert row.target_nll is not None
+    shifted_target, entropy_sum = (
+        x if scale is None else scale * x for x in (finite(sums.shifted_target), sums.entropy_sum)
+    )
+    near = shifted_target > _NEAR
+    entropy_sum += shifted_target * jnp.where(near, -sums.sum_exp_others, jnp.exp(shifted_target))
+    return jnp.where(near, row.target_nll, row.log_total) - entropy_sum * jnp.exp(-row.log_total)
 
 
-def _normalise(gap: Array, rest: Array) -> tuple[Array, Array]:
-    """`log(exp(gap) + rest)`, and the same less `gap`: the pivot's negative log-probability.
+def _normalise(shifted_target: Array, sum_exp_others: Array) -> tuple[Array, Array]:
+    """`L` of `_math.stats`, and `L - shifted_target`: the target's negative log-probability.
 
     A pivot near the top is factored out of the logarithm. Subtracting it afterwards would
     cancel every digit of a loss below 1e-7, and of its gradient.
     """
-    near = gap > _NEAR
-    anchor, below = jnp.where(near, gap, 0), jnp.where(near, 0, gap)
-    log_excess = jnp.log1p(rest * jnp.exp(-anchor) + jnp.expm1(below))
+    near = shifted_target > _NEAR
+    anchor, below = jnp.where(near, shifted_target, 0), jnp.where(near, 0, shifted_target)
+    log_excess = jnp.log1p(sum_exp_others * jnp.exp(-anchor) + jnp.expm1(below))
     return log_excess + anchor, log_excess - below

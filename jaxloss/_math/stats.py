@@ -1,12 +1,34 @@
-"""The statistics of a block of classes: the definition of all that touches the logits.
+"""Row statistics: the sums over classes that every loss is made of. This is their definition.
 
-A block is a whole row, a mesh shard or a few columns. Given a frozen shift, each statistic is
-a plain sum over its classes. One class of each row, the pivot, stays out of those sums: the
-label, or the largest logit for soft labels. That keeps a tiny loss and its gradient accurate.
+**From logits to sums.** A class's *score* `s` is its logit, or `tanh(logit / softcap)`. Its final
+logit is `z = c * s`, where the *scale* `c` is `softcap / temperature`. Take any *shift* `m` for the
+row, near its top score, and let `d = s - m`. Only such differences are scaled, so that an offset
+which all logits share is never rounded. For the *target* class `t`, which is the label,
 
-Sums are in the units of the *score*: the logit, `tanh(logit / softcap)` or the log-probability.
-The soft-cap and temperature multiply only differences of scores, so that they do not round a
-common offset. Per-row arrays keep the class axis, at size 1.
+    E = sum over j != t of exp(c * d[j])                     `sum_exp_others`
+    L = log(exp(c * d[t]) + E) = logsumexp(z) - c * m
+    -log p[j] = L - c * d[j]
+
+The target stays out of `E` so that `-log p[t] = log1p(E * exp(-c * d[t]))` keeps its digits when it
+is tiny. With soft labels, the class with the largest logit plays that role.
+
+Any loss `sum(a[j] * -log p[j])` is then `L * sum(a) - c * sum(a * d)`, which takes two more sums.
+Soft labels and label smoothing are of that form, and `Sums` has a pair for each. The entropy is
+`L - c * sum(p * d)`, and takes one. `_math.objectives` evaluates these formulas.
+
+**The gradient.** The loss does not depend on `m`, so `m` is held constant. Autodiff through the
+objective gives a cotangent `g` for each sum, and off the target the chain rule gives
+
+    d loss / d s[j] = g[E] * c * exp(c * d[j]) + g[sum(a * d)] * a[j]
+
+At the target, the cotangent of `d[t]` replaces the first term. For plain cross entropy,
+`g[E] = exp(-L)`, and this is the familiar `c * (p - one_hot)`.
+
+**Blocks.** A block is any range of a row's classes: the whole row, a mesh shard or a tile. Its sums
+are sums over those classes. `rebase` moves them to another shift, and sums with the same shift add.
+
+Probabilities and log-probabilities are blocks whose score is the log-probability, with no `E`.
+Arrays with one value for each row keep the class axis, at size 1.
 """
 
 import dataclasses
@@ -54,30 +76,30 @@ class Form:
     wants: Want
 
     @property
-    def spread(self) -> bool:
+    def smooths(self) -> bool:
         return Want.SMOOTHING in self.wants
 
     @property
-    def peaks(self) -> bool:
+    def wants_argmax(self) -> bool:
         return Want.ARGMAX in self.wants
 
     @property
-    def moment(self) -> bool:
+    def wants_entropy(self) -> bool:
         return Want.ENTROPY in self.wants
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """The inputs for a range of classes, all of one rank."""
+    """The inputs for a range of classes. All arrays have the rank of `values`, or are scalars."""
 
     values: Array
-    label: Array | None  # The label's column; outside the block if another block holds it.
-    soft: Array | None
+    label: Array | None  # The label's column, which is out of range if another block holds it.
+    soft: Array | None  # Soft labels, in place of `label`.
     class_weights: Array | None
     scale: Array | None  # Turns a score into a final logit.
-    live: Array | None  # Other rows may hold anything, and get gradient 0.
-    real: Array | None  # Other columns are padding, and likewise.
+    row_mask: Array | None  # False for ignored rows, which may hold NaN and get gradient 0.
+    class_mask: Array | None  # False for padded columns, of which the same is true.
     form: Form = dataclasses.field(metadata={"static": True})
 
     @property
@@ -85,7 +107,7 @@ class Block:
         return compute_type(self.values.dtype)
 
 
-class Peak(NamedTuple):
+class Argmax(NamedTuple):
     """The largest entry of each row and the first column that holds it."""
 
     value: Array
@@ -93,28 +115,31 @@ class Peak(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """The per-row facts that carry no gradient."""
+    """The row statistics that carry no gradient. `Sums` are relative to this shift and target."""
 
     shift: Array
-    pivot: Array | None
-    peak: Peak | None
-    soft_peak: Peak | None
-    pivot_logit: Array | None = None  # If the block chose its pivot, as with soft labels.
-    broken: Array | None = None  # A score is NaN or +inf. Known only if the softmax is wanted.
+    target: Array | None  # The column that the sums leave out.
+    argmax: Argmax | None  # Of the values, for the accuracy.
+    soft_argmax: Argmax | None  # Of the soft labels, likewise.
+    target_logit: Array | None = None  # Set if the block took its own argmax as the target.
+    has_nan: Array | None = None  # A score is NaN or +inf. Set only if the softmax is returned.
 
 
 class Sums(NamedTuple):
-    """With `d = score - shift`, `w` the class weights and `a = w * label`; None if unwanted."""
+    """The row statistics that carry a gradient. Those that a call does not need are None.
 
-    rest: Array | None = None  # sum of exp(scale * d), without the pivot
-    dot: Array | None = None  # sum of a * d, without the pivot
-    mass: Array | None = None  # sum of a, without the pivot
-    spread: Array | None = None  # sum of w * d
-    span: Array | None = None  # sum of w
-    gap: Array | None = None  # d at the pivot
-    pivot_mass: Array | None = None  # a at the pivot
-    held: Array | None = None  # 1 if the pivot lies in this block, else 0
-    moment: Array | None = None  # sum of exp(scale * d) * d, without the pivot
+    Here `d = score - shift`, `w` is the class weights, and `a` is `w` times the soft label.
+    """
+
+    sum_exp_others: Array | None = None  # The sum of exp(scale * d), without the target.
+    soft_sum: Array | None = None  # The sum of a * d, without the target.
+    mass: Array | None = None  # The sum of a, without the target.
+    smoothing_sum: Array | None = None  # The sum of w * d.
+    smoothing_mass: Array | None = None  # The sum of w.
+    shifted_target: Array | None = None  # d at the target.
+    target_mass: Array | None = None  # a at the target, or w there for a class index.
+    has_target: Array | None = None  # 1 if the target lies in this block, else 0.
+    entropy_sum: Array | None = None  # The sum of exp(scale * d) * d, without the target.
 
 
 def columns(x: Array, axis: int) -> Array:
@@ -200,39 +225,46 @@ def _unless_unlabelled(values: Array, soft: Array, form: Form) -> Array:
     return keep(valid | (soft != 0), values, int(form.kind == "probs"))
 
 
-def class_terms(block: Block, column: Array, pivot: Array | None, shift: Array) -> Sums:
+def class_terms(block: Block, column: Array, target: Array | None, shift: Array) -> Sums:
     """What each entry of a widened block adds to the sums. `column` numbers the entries."""
 
     def clean(x: Array) -> Array:
         # On the way in, because a zero cotangent times NaN is still NaN.
-        return keep(block.live, keep(block.real, x))
+        return keep(block.row_mask, keep(block.class_mask, x))
 
     def distance_of(values: Array) -> Array:
         scores = score(clean(values), block.form)
-        return keep(block.real, distance_from(shift, scores, block.scale, block.form.steep))
+        return keep(block.class_mask, distance_from(shift, scores, block.scale, block.form.steep))
 
     distance = distance_of(block.values)
-    others = None if pivot is None else column != pivot
+    others = None if target is None else column != target
     weights = block.class_weights
     bounded = block.form.softcap is not None or block.form.kind == "probs"
     product = jnp.multiply if bounded else times
     terms = Sums()
     if block.form.kind == "logits":
         power = exponent(distance, block.scale, bounded=bounded)
-        rest = jnp.exp(keep(others, keep(block.real, power, -jnp.inf), -jnp.inf))
-        terms = Sums(rest, moment=rest * finite(distance) if block.form.moment else None)
+        sum_exp_others = jnp.exp(keep(others, keep(block.class_mask, power, -jnp.inf), -jnp.inf))
+        terms = Sums(
+            sum_exp_others,
+            entropy_sum=sum_exp_others * finite(distance) if block.form.wants_entropy else None,
+        )
     if block.soft is not None:
         mass = keep(others, clean(block.soft) if weights is None else clean(block.soft) * weights)
         labelled = distance
         if block.form.kind != "logits":
             labelled = distance_of(_unless_unlabelled(block.values, block.soft, block.form))
         mass = _frozen_at_infinity(mass, labelled)
-        terms = terms._replace(dot=product(mass, labelled), mass=mass)
-    if block.form.spread:
-        span = keep(block.real, jnp.ones(column.shape, block.dtype) if weights is None else weights)
-        span = span if weights is None else _frozen_at_infinity(span, distance)
-        spread = distance if weights is None else product(span, distance)
-        terms = terms._replace(spread=spread, span=span)
+        terms = terms._replace(soft_sum=product(mass, labelled), mass=mass)
+    if block.form.smooths:
+        smoothing_mass = keep(
+            block.class_mask, jnp.ones(column.shape, block.dtype) if weights is None else weights
+        )
+        smoothing_mass = (
+            smoothing_mass if weights is None else _frozen_at_infinity(smoothing_mass, distance)
+        )
+        smoothing_sum = distance if weights is None else product(smoothing_mass, distance)
+        terms = terms._replace(smoothing_sum=smoothing_sum, smoothing_mass=smoothing_mass)
     return terms
 
 
@@ -260,73 +292,89 @@ def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]
 
 def holds(block: Block, column: Array) -> Array:
     """Whether each live row's `column` is a real one of this block."""
-    held = (column >= 0) & (column < block.values.shape[block.form.axis])
-    held = held if block.real is None else held & look_up(block.real.reshape(-1), column)
-    return keep(block.live, held, False)
+    has_target = (column >= 0) & (column < block.values.shape[block.form.axis])
+    has_target = (
+        has_target
+        if block.class_mask is None
+        else has_target & look_up(block.class_mask.reshape(-1), column)
+    )
+    return keep(block.row_mask, has_target, False)
 
 
-def _pivot_terms(entries: Any, held: Array, shift: Array, block: Block) -> tuple[Array, ...]:
-    """The gap, the mass and the count of those `entries` that are `held` pivots."""
-    values, soft, class_weights = jax.tree.map(functools.partial(keep, held), entries)
-    mass = count = held.astype(values.dtype)
+def _target_terms(entries: Any, has_target: Array, shift: Array, block: Block) -> tuple[Array, ...]:
+    """The gap, the mass and the count of those `entries` that are `has_target` pivots."""
+    values, soft, class_weights = jax.tree.map(functools.partial(keep, has_target), entries)
+    mass = count = has_target.astype(values.dtype)
     for factor in (soft, class_weights):
         mass = mass if factor is None else mass * factor
-    gap = keep(held, distance_from(shift, score(values, block.form), block.scale, block.form.steep))
-    return gap, mass if soft is None else _frozen_at_infinity(mass, gap), count
+    shifted_target = keep(
+        has_target, distance_from(shift, score(values, block.form), block.scale, block.form.steep)
+    )
+    return (
+        shifted_target,
+        mass if soft is None else _frozen_at_infinity(mass, shifted_target),
+        count,
+    )
 
 
-def with_pivot(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums:
+def with_target(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums:
     """Completes the class sums of a widened block with the pivot's, and zeroes dead rows.
 
     A `masked` pivot is one more sum over all classes, so that its derivative needs nothing from
     another device that shares the class axis. Otherwise it is looked up.
     """
-    pivot, axis = frame.pivot, block.form.axis
-    if pivot is not None:
+    target, axis = frame.target, block.form.axis
+    if target is not None:
         entries = (block.values, block.soft, block.class_weights)
         if masked:
-            held = keep(block.real, columns(block.values, axis) == pivot, False)
-            held = keep(block.live, held, False)
+            has_target = keep(block.class_mask, columns(block.values, axis) == target, False)
+            has_target = keep(block.row_mask, has_target, False)
         else:
-            held = holds(block, pivot)
-            entries = jax.tree.map(lambda x: pick(x, pivot, axis), entries)
-        terms = _pivot_terms(entries, held, frame.shift, block)
-        gap, mass, count = (x.sum(axis, keepdims=True) if masked else x for x in terms)
-        sums = sums._replace(gap=gap, pivot_mass=mass, held=count)
-    return jax.tree.map(lambda x: keep(block.live, x), sums)
+            has_target = holds(block, target)
+            entries = jax.tree.map(lambda x: pick(x, target, axis), entries)
+        terms = _target_terms(entries, has_target, frame.shift, block)
+        shifted_target, mass, count = (x.sum(axis, keepdims=True) if masked else x for x in terms)
+        sums = sums._replace(shifted_target=shifted_target, target_mass=mass, has_target=count)
+    return jax.tree.map(lambda x: keep(block.row_mask, x), sums)
 
 
 def block_sums(block: Block, frame: Frame, *, masked: bool) -> Sums:
     """The definition of the statistics, which faster routes and their derivatives must match."""
     block = widened(block)
-    terms = class_terms(block, columns(block.values, block.form.axis), frame.pivot, frame.shift)
+    terms = class_terms(block, columns(block.values, block.form.axis), frame.target, frame.shift)
     sums = jax.tree.map(lambda x: x.sum(block.form.axis, keepdims=True), terms)
-    return with_pivot(sums, block, frame, masked=masked)
+    return with_target(sums, block, frame, masked=masked)
 
 
-def find_peak(x: Array, block: Block) -> Peak:
-    x, axis = keep(block.real, x, -jnp.inf), block.form.axis
+def find_argmax(x: Array, block: Block) -> Argmax:
+    x, axis = keep(block.class_mask, x, -jnp.inf), block.form.axis
     column = jnp.expand_dims(lax.argmax(x, axis, np.int32), axis)
-    return Peak(x.max(axis, keepdims=True).astype(block.dtype), column)
+    return Argmax(x.max(axis, keepdims=True).astype(block.dtype), column)
 
 
-def higher_peak(a: Peak, b: Peak) -> Peak:
+def higher_argmax(a: Argmax, b: Argmax) -> Argmax:
     first = (a.value > b.value) | ((a.value == b.value) & (a.column < b.column))
     return jax.tree.map(functools.partial(jnp.where, first), a, b)
 
 
-def find_frame(block: Block, peak_of: Callable[[Array, Block], Peak] = find_peak) -> Frame:
+def find_frame(block: Block, argmax_of: Callable[[Array, Block], Argmax] = find_argmax) -> Frame:
     """Finds the frame in a pass of its own."""
-    form, peak = block.form, peak_of(block.values, block)
+    form, argmax = block.form, argmax_of(block.values, block)
     if form.kind == "logits":
-        shift = keep(block.live, shift_for(peak.value, form))
-        pivot = block.label if block.soft is None else peak.column
+        shift = keep(block.row_mask, shift_for(argmax.value, form))
+        target = block.label if block.soft is None else argmax.column
     else:
-        shift, pivot = jnp.zeros_like(peak.value), block.label
-    soft_peak = peak_of(block.soft, block) if form.peaks and block.soft is not None else None
+        shift, target = jnp.zeros_like(argmax.value), block.label
+    soft_argmax = (
+        argmax_of(block.soft, block) if form.wants_argmax and block.soft is not None else None
+    )
     chosen = form.kind == "logits" and block.soft is not None
     return Frame(
-        shift, pivot, peak if form.peaks else None, soft_peak, peak.value if chosen else None
+        shift,
+        target,
+        argmax if form.wants_argmax else None,
+        soft_argmax,
+        argmax.value if chosen else None,
     )
 
 
@@ -342,13 +390,15 @@ def rebase(
     def shrunk(total: Array | None) -> Array | None:
         return None if total is None else total * jnp.exp(exponent(step, scale))
 
-    rest, moment = shrunk(sums.rest), shrunk(sums.moment)
+    sum_exp_others, entropy_sum = shrunk(sums.sum_exp_others), shrunk(sums.entropy_sum)
     return sums._replace(
-        rest=rest,
-        moment=None if moment is None or rest is None else moment + rest * finite(step),
-        dot=moved(sums.dot, sums.mass),
-        spread=moved(sums.spread, sums.span),
-        gap=moved(sums.gap, sums.held),
+        sum_exp_others=sum_exp_others,
+        entropy_sum=None
+        if entropy_sum is None or sum_exp_others is None
+        else entropy_sum + sum_exp_others * finite(step),
+        soft_sum=moved(sums.soft_sum, sums.mass),
+        smoothing_sum=moved(sums.smoothing_sum, sums.smoothing_mass),
+        shifted_target=moved(sums.shifted_target, sums.has_target),
     )
 
 

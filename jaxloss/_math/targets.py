@@ -17,7 +17,7 @@ class Targets(NamedTuple):
 
     label: Array | None  # An int32 class, 0 in ignored and invalid rows.
     soft: Array | None
-    kept: Array
+    row_mask: Array
     invalid: Array  # Kept rows with a label out of range, or a mask that is neither 0 nor 1.
     weights: Array | None
 
@@ -58,21 +58,23 @@ def make_targets(
         x = x.squeeze(axis) if x.ndim > len(batch) else x
         return follow(jnp.expand_dims(jnp.broadcast_to(x, batch), axis), values)
 
-    kept, bad_mask = jax.tree.map(per_row, read_mask(jnp.asarray(True) if mask is None else mask))
+    row_mask, bad_mask = jax.tree.map(
+        per_row, read_mask(jnp.asarray(True) if mask is None else mask)
+    )
     labels = jnp.int32(0) if labels is None else labels
     if checks.is_integer(labels):
         labels = per_row(labels)
-        kept &= ~is_ignored(labels, ignore_index)
+        row_mask &= ~is_ignored(labels, ignore_index)
         label = checks.saturate(labels, classes)
         invalid = reported(
-            kept & is_out_of_range(label, classes),
+            row_mask & is_out_of_range(label, classes),
             f"{{}} labels lie outside [0, {classes}) and are not ignored",
         )
-        targets = Targets(keep(kept & ~invalid, label), None, kept, invalid, None)
+        targets = Targets(keep(row_mask & ~invalid, label), None, row_mask, invalid, None)
     else:
-        soft = keep(None if mask is None else kept, follow(labels, values))
-        targets = Targets(None, soft, kept, jnp.zeros_like(kept), None)
+        soft = keep(None if mask is None else row_mask, follow(labels, values))
+        targets = Targets(None, soft, row_mask, jnp.zeros_like(row_mask), None)
     if bad_mask is not None:
         # Whatever the label: an additive attention mask is 0 on every row that has one.
-        targets = targets._replace(kept=kept | bad_mask, invalid=targets.invalid | bad_mask)
-    return targets._replace(weights=None if weights is None else keep(kept, per_row(weights)))
+        targets = targets._replace(row_mask=row_mask | bad_mask, invalid=targets.invalid | bad_mask)
+    return targets._replace(weights=None if weights is None else keep(row_mask, per_row(weights)))

@@ -9,7 +9,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jaxloss
-from jaxloss._drivers.head.matmuls import Products
+from jaxloss._drivers.head.matmuls import Matmuls
 from tests.helpers import compiled, head_problem
 
 
@@ -33,13 +33,13 @@ def test_the_number_of_products(schedule, wanted, count):
 
 @pytest.mark.parametrize(("schedule", "passes"), [("fast", 1), ("lean", 2)])
 def test_ignored_tokens_are_skipped(schedule, passes, monkeypatch):
-    visits, logits = [], Products.logits
+    visits, logits = [], Matmuls.logits
 
     def counted(self, hidden, weight):
         jax.debug.callback(lambda: visits.append(1))
         return logits(self, hidden, weight)
 
-    monkeypatch.setattr(Products, "logits", counted)
+    monkeypatch.setattr(Matmuls, "logits", counted)
     hidden, table, _, _ = head_problem((70,), 3, 9)
     loss = functools.partial(jaxloss.linear_cross_entropy, schedule=schedule, chunk_size=10)
     both = jax.jit(jax.value_and_grad(loss, (0, 1)))

@@ -18,8 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.hopper import cluster, partials, tuning
 from jaxloss._backends.hopper.common import THREADS
-from jaxloss._backends.hopper.partials import Found, Partial, Pull, RowInputs, Tile
-from jaxloss._backends.hopper.row_layouts import Tiling
+from jaxloss._backends.hopper.partials import Found, Fragment, LossVjp, Partial, RowInputs
+from jaxloss._backends.hopper.row_layouts import RowLayout
 from jaxloss._jax.inline import inlined
 from jaxloss._jax.mosaic import PART, full, launch, load, store, sync
 from jaxloss._math.stats import Form
@@ -33,7 +33,9 @@ class _Scratch(NamedTuple):
     post: Any
 
 
-def run(form: Form, pull: Pull | None, wanted: Found, values: Array, rows: RowInputs) -> Found:
+def run(
+    form: Form, loss_vjp: LossVjp | None, wanted: Found, values: Array, rows: RowInputs
+) -> Found:
     """The `wanted` results for logits whose classes lie on `form.axis`."""
     axis, shape = form.axis, values.shape
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
@@ -43,7 +45,7 @@ def run(form: Form, pull: Pull | None, wanted: Found, values: Array, rows: RowIn
             return jnp.swapaxes(x, axis, -1) if x.ndim else x
 
         form = dataclasses.replace(form, axis=values.ndim - 1)
-        return jax.tree.map(swap, run(form, pull, wanted, *jax.tree.map(swap, (values, rows))))
+        return jax.tree.map(swap, run(form, loss_vjp, wanted, *jax.tree.map(swap, (values, rows))))
 
     second_pass = wanted.gradient is not None
     tiling = tuning.choose((outer, shape[axis], inner), values.dtype, form, second_pass)
@@ -70,7 +72,7 @@ def run(form: Form, pull: Pull | None, wanted: Found, values: Array, rows: RowIn
     )
 
     found, _ = launch(
-        partial(_body, tiling, form, pull, jax.tree.map(lambda x: x.dtype, rows)),
+        partial(_body, tiling, form, loss_vjp, jax.tree.map(lambda x: x.dtype, rows)),
         operands,
         (results, slots),
         scratch,
@@ -88,7 +90,7 @@ def run(form: Form, pull: Pull | None, wanted: Found, values: Array, rows: RowIn
 class _Walk:
     """One block's way through its tiles: a loop over steps, and then the tiles left over."""
 
-    def __init__(self, tiling: Tiling, logits: Any, scratch: _Scratch) -> None:
+    def __init__(self, tiling: RowLayout, logits: Any, scratch: _Scratch) -> None:
         self.tiling, self.logits, self.scratch, self.place = tiling, logits, scratch, tiling.place()
         if tiling.copies:
             source, mode = tiling.whole(logits, self.place), plgpu.OOBFillMode.PROMISE_IN_BOUNDS
@@ -99,18 +101,22 @@ class _Walk:
         view = self.tiling.view(self.logits, self.place, start, self.scratch.tiling, at_edge)
         return self.tiling.read(view, self.scratch.tiling, at_edge)
 
-    def _whole(self, indices: Any, stashed: bool) -> list[Tile]:
+    def _whole(self, indices: Any, stashed: bool) -> list[Fragment]:
         tiling, tiles = self.tiling, []
         for index in indices:
             start = self.place.base + index * tiling.width
             slot = tiling.slot(self.scratch.stash, index) if stashed else None
-            tiles.append(Tile(load(slot, tiling.layout) if stashed else self._read(start), start))
+            tiles.append(
+                Fragment(load(slot, tiling.layout) if stashed else self._read(start), start)
+            )
         return tiles
 
-    def edges(self) -> list[Tile]:
-        return [Tile(self._read(edge.start, True), edge.start, edge) for edge in self.place.edges]
+    def edges(self) -> list[Fragment]:
+        return [
+            Fragment(self._read(edge.start, True), edge.start, edge) for edge in self.place.edges
+        ]
 
-    def step(self, number: Array, again: bool) -> list[Tile]:
+    def step(self, number: Array, again: bool) -> list[Fragment]:
         tiling, stash = self.tiling, self.scratch.stash
         indices = [number * tiling.step + i for i in range(tiling.step)]
         stashed = tiling.copies or (again and stash is not None)
@@ -121,11 +127,11 @@ class _Walk:
                 store(tiling.slot(stash, index), tile.values, tiling.layout)
         return tiles
 
-    def left_over(self) -> list[Tile]:
+    def left_over(self) -> list[Fragment]:
         tiling = self.tiling
         return self._whole(range(tiling.steps * tiling.step, tiling.whole_tiles), tiling.copies)
 
-    def write(self, ref: Any, tile: Tile, x: Array) -> None:
+    def write(self, ref: Any, tile: Fragment, x: Array) -> None:
         at_edge = tile.edge is not None
         view = self.tiling.view(ref, self.place, tile.start, self.scratch.tiling, at_edge)
         self.tiling.write(view, x, self.scratch.tiling, at_edge)
@@ -134,9 +140,9 @@ class _Walk:
 
 
 def _body(
-    tiling: Tiling,
+    tiling: RowLayout,
     form: Form,
-    pull: Pull | None,
+    loss_vjp: LossVjp | None,
     types: RowInputs,
     operands: tuple[Any, RowInputs],
     results: tuple[Found, Any],
@@ -155,7 +161,7 @@ def _body(
 
     rows = jax.tree.map(of_row, row_refs, types)
     column, by_entry, edges = tiling.columns(), spread(rows._replace(others=None)), walk.edges()
-    pivot_logit = tiling.look_up(logits, walk.place, rows.label)
+    target_logit = tiling.look_up(logits, walk.place, rows.label)
     absorb = inlined(partial(partials.absorb, form))
 
     def first_pass(number: Array, so_far: Partial) -> Partial:
@@ -163,7 +169,7 @@ def _body(
 
     row = jax.tree.map(
         lambda x: full(tiling.tile, x, tiling.layout),
-        partials.nothing(form, watch=pivot_logit is None),
+        partials.nothing(form, watch=target_logit is None),
     )
     if tiling.copies:
         plgpu.barrier_wait(scratch.arrival)
@@ -175,8 +181,8 @@ def _body(
     if tiling.parts > 1:
         gathered = cluster.gather(row, slots, scratch.post)
         row = inlined(partial(partials.merge_blocks, form))(gathered, rows.scale)
-    if pivot_logit is not None:
-        row = row._replace(pivot_logit=pivot_logit.astype(jnp.float32))
+    if target_logit is not None:
+        row = row._replace(target_logit=target_logit.astype(jnp.float32))
     found = inlined(partial(partials.conclude, form))(row, rows.scale)
 
     @pl.when(tiling.parts == 1 or lax.axis_index(PART) == 0)
@@ -186,13 +192,13 @@ def _body(
             if ref is not None:
                 store(ref.at[walk.place.rows], x, tiling.row_layout)
 
-    if pull is None or out.gradient is None:
+    if loss_vjp is None or out.gradient is None:
         return
-    slopes, label = spread(inlined(partial(partials.find_slopes, pull))(found, rows))
-    facts = (column, by_entry._replace(label=label), spread(found.shift), slopes)
+    d_sums, label = spread(inlined(partial(partials.find_cotangent, loss_vjp))(found, rows))
+    facts = (column, by_entry._replace(label=label), spread(found.shift), d_sums)
     differentiate = inlined(partial(partials.differentiate, form))
 
-    def second_pass(tiles: list[Tile]) -> None:
+    def second_pass(tiles: list[Fragment]) -> None:
         for tile in tiles:
             walk.write(out.gradient, tile, differentiate(tile, *facts))
 

@@ -37,7 +37,7 @@ class Factors(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class HeadKernel:
     implementation: str | None
     class_axis: int
     sharded: bool  # Whether other devices hold some of the classes.
@@ -57,22 +57,22 @@ class Kernel:
 
         @jax.jit  # Lowered once for both attempts.
         def attempt(largest: Array) -> tuple[Exponentials, Array]:
-            shift = gradient.live_shift(block, stats.shift_for(largest, block.form))
+            shift = gradient.masked_shift(block, stats.shift_for(largest, block.form))
             rows, unfinished = self._call(block, factors, shift)
-            return Exponentials(*_conclude(block, rows), unfinished, rows.pivot_logit), rows.top
+            return Exponentials(*_conclude(block, rows), unfinished, rows.target_logit), rows.top
 
         first, top = attempt(self._guess(block, factors))
         # Far from 0, the guess may be rounded unlike the kernel's logits.
         form, scale = block.form, block.scale
         lead = stats.distance_from(first.frame.shift, stats.shift_for(top, form), scale, form.steep)
         lead = stats.exponent(lead, scale)
-        astray = keep(block.live, (lead < -_MOST_LAG) | (lead > _MOST_LEAD), False)
+        astray = keep(block.row_mask, (lead < -_MOST_LAG) | (lead > _MOST_LEAD), False)
         return scaled_exp.settle(first, lambda: attempt(top)[0], astray.any())
 
     def gradient(self, block: Block, factors: Factors, frame: Frame, cotangent: Sums) -> Array:
         """The gradient in the block's values, in the type of the factors."""
-        shift = gradient.live_shift(block, frame.shift)
-        return self._call(block, factors, shift, gradient.live_slopes(block, cotangent)).matrix
+        shift = gradient.masked_shift(block, frame.shift)
+        return self._call(block, factors, shift, gradient.masked_cotangent(block, cotangent)).matrix
 
     def _guess(self, block: Block, factors: Factors) -> Array:
         """A logit near the top of each row: its label's, or the largest for a few tokens' labels.
@@ -81,46 +81,50 @@ class Kernel:
         """
         (hidden, weight, bias), axis, label = factors, self.class_axis, block.label
         assert label is not None
-        held = stats.holds(block, label)
+        has_target = stats.holds(block, label)
 
         def vectors(column: Array) -> Array:
             at = (slice(None), column) if axis else column
             found = weight.at[at].get(mode="clip", out_sharding=shown_sharding(hidden))
             return found.T if axis else found
 
-        def biased(products: Array, column: Array) -> Array:
-            return products if bias is None else products + stats.look_up(bias[0], column)
+        def biased(logits: Array, column: Array) -> Array:
+            return logits if bias is None else logits + stats.look_up(bias[0], column)
 
         guesses = []
         if not axis:
-            chosen = vectors(keep(held, label)[:, 0])
+            chosen = vectors(keep(has_target, label)[:, 0])
             terms = hidden.astype(block.dtype) * chosen.astype(block.dtype)
-            guesses.append(keep(held, biased(terms.sum(1, keepdims=True), label), -jnp.inf))
+            guesses.append(keep(has_target, biased(terms.sum(1, keepdims=True), label), -jnp.inf))
         if axis or self.sharded:
             spare = jnp.minimum(stats.columns(label, 0), weight.shape[axis] - 1)
-            few = jnp.where(held, label, spare)[: scaled_exp.SAMPLE].T
+            few = jnp.where(has_target, label, spare)[: scaled_exp.SAMPLE].T
             sample = lax.dot(
                 hidden, vectors(few[0]).T, precision="default", preferred_element_type=block.dtype
             )
-            real = None if block.real is None else stats.look_up(block.real[0], few)
-            guesses.append(keep(real, biased(sample, few), -jnp.inf).max(1, keepdims=True))
+            class_mask = (
+                None if block.class_mask is None else stats.look_up(block.class_mask[0], few)
+            )
+            guesses.append(keep(class_mask, biased(sample, few), -jnp.inf).max(1, keepdims=True))
         return functools.reduce(jnp.maximum, guesses)
 
-    def _call(self, block: Block, factors: Factors, shift: Any = None, slopes: Any = None) -> Any:
-        live, real, form = block.live, block.real, block.form
-        assert live is not None
-        tokens: Any = jnp.int32(len(live))
+    def _call(self, block: Block, factors: Factors, shift: Any = None, d_sums: Any = None) -> Any:
+        row_mask, class_mask, form = block.row_mask, block.class_mask, block.form
+        assert row_mask is not None
+        tokens: Any = jnp.int32(len(row_mask))
         if shift is None:  # A matrix has to be whole.
-            tokens = keep(live, 1 + stats.columns(live, 0)).max()
-        span = None
-        if real is not None:
-            first = lax.argmax(real.ravel(), 0, jnp.int32)
-            span = first, first + real.sum(dtype=jnp.int32)
+            tokens = keep(row_mask, 1 + stats.columns(row_mask, 0)).max()
+        class_range = None
+        if class_mask is not None:
+            first = lax.argmax(class_mask.ravel(), 0, jnp.int32)
+            class_range = first, first + class_mask.sum(dtype=jnp.int32)
         model = jnp.zeros_like(block.values, factors.hidden.dtype)
-        inputs = Request(model, *factors, block.label, block.scale, tokens, span, shift, slopes)
+        inputs = Request(
+            model, *factors, block.label, block.scale, tokens, class_range, shift, d_sums
+        )
         inputs = vary_alike(inputs)
         rows = None
-        if slopes is None:
+        if d_sums is None:
             rows = jax.tree.map(lambda x: (inputs.label, x.dtype), inputs.empty_row(form))
         wanted = Results(rows, None if shift is None else (inputs.model, model.dtype))
         kernel = functools.partial(_kernel, form, self.class_axis)

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._backends.hopper import partials
 from jaxloss._backends.hopper.head_types import ALIGNMENTS, LINE, Request, Results
 from jaxloss._backends.hopper.matmul import PAIR, TILE, Job, Matmul, choose_grid
-from jaxloss._backends.hopper.partials import Edge, Partial, RowInputs, Tile
+from jaxloss._backends.hopper.partials import Edge, Fragment, Partial, RowInputs
 from jaxloss._jax.inline import inlined
 from jaxloss._jax.mosaic import full, load, side_by_side, store
 from jaxloss._jax.wanted import only
@@ -37,7 +37,7 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
     labelled = (tile == every_tile[None, None]).any(1)
 
     shares = matrix = None
-    if inputs.slopes is None:
+    if inputs.d_sums is None:
         shape = (matmul.shares, *inputs.label.shape)
         shares = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(shape, x.dtype), inputs.empty_row(form)
@@ -64,8 +64,8 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
 def _aligned(inputs: Request, class_axis: int) -> Request:
     """The inputs in shapes that the copy engine takes, and that no plain load overruns."""
     rows, columns = ALIGNMENTS[class_axis]
-    label, shift, slopes = jax.tree.map(
-        lambda x: pad_to(x[:, 0], 0, PAIR), (inputs.label, inputs.shift, inputs.slopes)
+    label, shift, d_sums = jax.tree.map(
+        lambda x: pad_to(x[:, 0], 0, PAIR), (inputs.label, inputs.shift, inputs.d_sums)
     )
     return inputs._replace(
         hidden=pad_to(pad_to(inputs.hidden, 0, 8), 1, LINE),
@@ -73,7 +73,7 @@ def _aligned(inputs: Request, class_axis: int) -> Request:
         bias=None if inputs.bias is None else pad_to(inputs.bias[0], 0, PAIR),
         label=label,
         shift=shift,
-        slopes=slopes,
+        d_sums=d_sums,
         model=None,
     )
 
@@ -99,11 +99,11 @@ class _Consumer:
         self, form: Form, classes: int, job: Job, write: Any, refs: Request, out: Results
     ) -> None:
         self.form, self.job, self.write, self.refs, self.out = form, job, write, refs, out
-        self.real = refs.real or ((0, classes) if classes % PAIR else None)
+        self.class_range = refs.class_range or ((0, classes) if classes % PAIR else None)
         self.at = pl.ds(job.row, TILE)
-        self.label, self.shift, self.slopes = jax.tree.map(
+        self.label, self.shift, self.d_sums = jax.tree.map(
             lambda ref: _AcrossThreads().spread(load(ref.at[self.at], _LAYOUT.reduce(1))),
-            (refs.label, refs.shift, refs.slopes),
+            (refs.label, refs.shift, refs.d_sums),
         )
 
     def begin(self) -> Partial | None:
@@ -115,8 +115,8 @@ class _Consumer:
     def expect(self, first: Array) -> Callable[[Any, Array], Any]:
         """Most tiles hold no label and no padding, and need half the instructions."""
         masked = self.refs.labelled[lax.div(self.job.row, TILE), lax.div(first, TILE)] != 0
-        if self.real is not None:
-            masked |= (first < self.real[0]) | (first + TILE > self.real[1])
+        if self.class_range is not None:
+            masked |= (first < self.class_range[0]) | (first + TILE > self.class_range[1])
 
         def take(state: Any, logits: Array) -> Any:
             if self.refs.bias is not None:
@@ -130,12 +130,17 @@ class _Consumer:
     def _take(self, masked: bool, first: Array, logits: Array, state: Any) -> Any:
         rows, edge = RowInputs(None, self.refs.scale, None), None
         if masked:
-            rows, edge = rows._replace(label=self.label), self.real and Edge(first, *self.real)
+            rows, edge = (
+                rows._replace(label=self.label),
+                self.class_range and Edge(first, *self.class_range),
+            )
             # Or the compiler hoists what both ways share, and runs out of registers.
             logits = lax.optimization_barrier(logits)
         width = _PIECE[1]
         column = plgpu.broadcasted_iota(jnp.int32, _PIECE, 1, layout=_LAYOUT)
-        pieces = [Tile(logits[:, i : i + width], first + i, edge) for i in range(0, TILE, width)]
+        pieces = [
+            Fragment(logits[:, i : i + width], first + i, edge) for i in range(0, TILE, width)
+        ]
         if self.out.matrix is None:
             return inlined(partial(partials.absorb, self.form))(state, pieces, column, rows)
 
@@ -144,7 +149,7 @@ class _Consumer:
         for start in range(0, TILE, LINE):
             line = pieces[start // width : (start + LINE) // width]
             if state is None:
-                found = [differentiate(x, column, rows, self.shift, self.slopes) for x in line]
+                found = [differentiate(x, column, rows, self.shift, self.d_sums) for x in line]
             else:
                 state, found = exponentiate(state, line, column, rows)
                 # The sums must not wait for the stores, which free the registers.

@@ -11,7 +11,7 @@ ALIGNMENTS = (1, 8), (8, LINE)  # What the copy engine needs of a weight's shape
 
 class Request(NamedTuple):
     """Without `shift`, the kernel finds the statistics of rows. With it, it also writes their
-    exponentials; and with `slopes` too, it writes only their gradient."""
+    exponentials; and with `d_sums` too, it writes only their gradient."""
 
     model: Any  # Zeros that are never read, and give `defer` the type of that matrix.
     hidden: Any
@@ -20,9 +20,9 @@ class Request(NamedTuple):
     label: Any
     scale: Any
     tokens: Any  # Later rows may be skipped.
-    real: Any  # The first real column and the one after the last, if some are padding.
+    class_range: Any  # The first real column and the one after the last, if some are padding.
     shift: Any
-    slopes: Any
+    d_sums: Any
     labelled: Any = None  # Whether each tile holds a label.
 
     def empty_row(self, form: Form) -> Partial:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxloss._backends.xla_gpu import gradient
 from jaxloss._math import stats
-from jaxloss._math.stats import Block, Form, Frame, Peak, Sums, keep
+from jaxloss._math.stats import Argmax, Block, Form, Frame, Sums, keep
 
 _NO_COLUMN = np.int32(2**30)
 
@@ -22,7 +22,7 @@ class RowInputs(NamedTuple):
     label: Any  # None where a tile is known to hold none.
     scale: Array | None
     classes: Array | None  # Later columns are padding.
-    live: Any = None  # This and `others` are for the gradient.
+    row_mask: Any = None  # This and `others` are for the gradient.
     others: Any = None
 
 
@@ -31,11 +31,11 @@ class Found(NamedTuple):
 
     shift: Any
     sums: Sums
-    peak: Peak | None
+    argmax: Argmax | None
     gradient: Any
 
 
-Pull = Callable[[Array, Sums, RowInputs], Sums]
+LossVjp = Callable[[Array, Sums, RowInputs], Sums]
 """The cotangent of a row's sums, from its shift and those sums. It runs inside the kernel."""
 
 
@@ -44,8 +44,8 @@ class Partial(NamedTuple):
 
     shift: Array
     sums: Sums
-    pivot_logit: Any  # 0 if the pivot is not among them, and None if nothing watches for it.
-    peak: Peak | None
+    target_logit: Any  # 0 if the pivot is not among them, and None if nothing watches for it.
+    argmax: Argmax | None
     top: Any = None  # The largest logit, if the shift is given and so does not follow it.
 
 
@@ -65,7 +65,7 @@ class Threads(Protocol):
     def spread(self, x: Array) -> Array: ...
 
 
-class Tile(NamedTuple):
+class Fragment(NamedTuple):
     values: Array
     start: Any  # Its first class.
     edge: Edge | None = None
@@ -73,52 +73,54 @@ class Tile(NamedTuple):
 
 def nothing(form: Form, watch: bool, frozen: bool = False) -> Partial:
     zero: Any = np.float32(0)
-    spread, moment = (zero if wanted else None for wanted in (form.spread, form.moment))
-    sums = Sums(zero, spread=spread, span=spread, moment=moment)
-    peak = Peak._make((np.float32(-np.inf), np.int32(0))) if form.peaks else None
+    smoothing, entropy_sum = (
+        zero if wanted else None for wanted in (form.smooths, form.wants_entropy)
+    )
+    sums = Sums(zero, smoothing_sum=smoothing, smoothing_mass=smoothing, entropy_sum=entropy_sum)
+    argmax = Argmax._make((np.float32(-np.inf), np.int32(0))) if form.wants_argmax else None
     top = np.float32(-np.inf) if frozen else None
-    return Partial._make((np.finfo(np.float32).min, sums, zero if watch else None, peak, top))
+    return Partial._make((np.finfo(np.float32).min, sums, zero if watch else None, argmax, top))
 
 
-def _as_block(form: Form, tile: Tile, column: Array, rows: RowInputs) -> tuple[Block, Array]:
+def _as_block(form: Form, tile: Fragment, column: Array, rows: RowInputs) -> tuple[Block, Array]:
     """The tile as a block whose columns count from 0, and its pivot."""
-    real = None if rows.classes is None else column < rows.classes - tile.start
+    class_mask = None if rows.classes is None else column < rows.classes - tile.start
     if tile.edge is not None:
         inside = (column >= tile.edge.first - tile.start) & (column < tile.edge.stop - tile.start)
-        real = inside if real is None else real & inside
-    pivot: Any = np.int32(-1) if rows.label is None else rows.label - tile.start
-    return Block(tile.values, None, None, None, rows.scale, None, real, form), pivot
+        class_mask = inside if class_mask is None else class_mask & inside
+    target: Any = np.int32(-1) if rows.label is None else rows.label - tile.start
+    return Block(tile.values, None, None, None, rows.scale, None, class_mask, form), target
 
 
 def absorb(
-    form: Form, partial: Partial, tiles: list[Tile], column: Array, rows: RowInputs
+    form: Form, partial: Partial, tiles: list[Fragment], column: Array, rows: RowInputs
 ) -> Partial:
     """Adds `tiles` entry by entry. The shift moves once for all of them."""
     return _absorb(form, partial, tiles, column, rows)[0]
 
 
 def absorb_and_exponentiate(
-    form: Form, partial: Partial, tiles: list[Tile], column: Array, rows: RowInputs
+    form: Form, partial: Partial, tiles: list[Fragment], column: Array, rows: RowInputs
 ) -> tuple[Partial, list[Array]]:
-    """`absorb`, and each tile's gradient for a cotangent of 1 on `rest` alone."""
+    """`absorb`, and each tile's gradient for a cotangent of 1 on `sum_exp_others` alone."""
     partial, terms = _absorb(form, partial, tiles, column, rows)
 
-    def pulled(tile: Tile, term: Sums) -> Array:
-        slope: Any = gradient.slopes(term, rows.scale).rest
+    def pulled(tile: Fragment, term: Sums) -> Array:
+        slope: Any = gradient.scaled_cotangent(term, rows.scale).sum_exp_others
         if form.softcap is not None:
             slope = stats.through_score(tile.values, form, slope)
-            slope = keep(_as_block(form, tile, column, rows)[0].real, slope)
+            slope = keep(_as_block(form, tile, column, rows)[0].class_mask, slope)
         return slope
 
     return partial, list(map(pulled, tiles, terms))
 
 
 def _absorb(
-    form: Form, partial: Partial, tiles: list[Tile], column: Array, rows: RowInputs
+    form: Form, partial: Partial, tiles: list[Fragment], column: Array, rows: RowInputs
 ) -> tuple[Partial, list[Sums]]:
     pieces = [_as_block(form, tile, column, rows) for tile in tiles]
     # Before they are widened, one instruction compares two half-precision entries.
-    entries = [keep(piece.real, piece.values, -jnp.inf) for piece, _ in pieces]
+    entries = [keep(piece.class_mask, piece.values, -jnp.inf) for piece, _ in pieces]
     top = functools.reduce(jnp.maximum, entries)
     largest = top.astype(jnp.float32)
     if partial.top is None:
@@ -128,77 +130,81 @@ def _absorb(
         shift, earlier = partial.shift, partial.sums
         partial = partial._replace(top=jnp.maximum(partial.top, largest))
 
-    terms, pivot_logit, peak = [], partial.pivot_logit, partial.peak
-    for piece, pivot in pieces:
+    terms, target_logit, argmax = [], partial.target_logit, partial.argmax
+    for piece, target in pieces:
         piece = stats.widened(piece)
-        terms.append(stats.class_terms(piece, column, pivot, shift))
-        if pivot_logit is not None:
-            elsewhere = keep(piece.real, column != pivot, True)
-            pivot_logit = jnp.where(elsewhere, pivot_logit, piece.values)
+        terms.append(stats.class_terms(piece, column, target, shift))
+        if target_logit is not None:
+            elsewhere = keep(piece.class_mask, column != target, True)
+            target_logit = jnp.where(elsewhere, target_logit, piece.values)
     sums = stats.add(*terms, earlier)
-    if peak is not None:
-        first = jnp.full_like(peak.column, _NO_COLUMN)
+    if argmax is not None:
+        first = jnp.full_like(argmax.column, _NO_COLUMN)
         for x, tile in zip(entries, tiles, strict=True):
             first = jnp.where(x == top, jnp.minimum(first, tile.start), first)
-        peak = stats.higher_peak(peak, Peak(largest, first + column))
-    return Partial(shift, sums, pivot_logit, peak, partial.top), terms
+        argmax = stats.higher_argmax(argmax, Argmax(largest, first + column))
+    return Partial(shift, sums, target_logit, argmax, partial.top), terms
 
 
 def merge_threads(form: Form, threads: Threads, partial: Partial, scale: Array | None) -> Partial:
     shift = threads.across(jnp.max, partial.shift)
     sums = stats.rebase(partial.sums, partial.shift, threads.spread(shift), scale, form.steep)
-    sums, pivot_logit = jax.tree.map(
-        lambda x: threads.across(jnp.sum, x), (sums, partial.pivot_logit)
+    sums, target_logit = jax.tree.map(
+        lambda x: threads.across(jnp.sum, x), (sums, partial.target_logit)
     )
-    peak = partial.peak
-    if peak is not None:
-        top = threads.across(jnp.max, peak.value)
-        column = jnp.where(peak.value == threads.spread(top), peak.column, _NO_COLUMN)
-        peak = Peak(top, threads.across(jnp.min, column))
+    argmax = partial.argmax
+    if argmax is not None:
+        top = threads.across(jnp.max, argmax.value)
+        column = jnp.where(argmax.value == threads.spread(top), argmax.column, _NO_COLUMN)
+        argmax = Argmax(top, threads.across(jnp.min, column))
     largest = None if partial.top is None else threads.across(jnp.max, partial.top)
-    return Partial(shift, sums, pivot_logit, peak, largest)
+    return Partial(shift, sums, target_logit, argmax, largest)
 
 
 def merge_blocks(form: Form, partials: list[Partial], scale: Array | None) -> Partial:
     """Blocks that share a row look its pivot up."""
     sums, shift = stats.add_rebased([(x.sums, x.shift) for x in partials], scale, form.steep)
-    peaks = [x.peak for x in partials if x.peak is not None]
-    peak = functools.reduce(stats.higher_peak, peaks) if peaks else None
-    return Partial(shift, sums, None, peak)
+    argmaxes = [x.argmax for x in partials if x.argmax is not None]
+    argmax = functools.reduce(stats.higher_argmax, argmaxes) if argmaxes else None
+    return Partial(shift, sums, None, argmax)
 
 
 def conclude(form: Form, row: Partial, scale: Array | None) -> Found:
-    gap = stats.distance_from(row.shift, stats.score(row.pivot_logit, form), scale, form.steep)
-    return Found(row.shift, row.sums._replace(gap=gap), row.peak, None)
+    shifted_target = stats.distance_from(
+        row.shift, stats.score(row.target_logit, form), scale, form.steep
+    )
+    return Found(row.shift, row.sums._replace(shifted_target=shifted_target), row.argmax, None)
 
 
 def complete(block: Block, found: Found) -> tuple[Frame, Sums]:
     """The frame and sums of a block, from what a kernel found."""
-    assert block.label is not None and found.sums.gap is not None
-    frame = Frame(keep(block.live, found.shift), block.label, found.peak, None)
-    sums = stats.with_pivot(found.sums, stats.widened(block), frame, masked=False)
+    assert block.label is not None and found.sums.shifted_target is not None
+    frame = Frame(keep(block.row_mask, found.shift), block.label, found.argmax, None)
+    sums = stats.with_target(found.sums, stats.widened(block), frame, masked=False)
     # The kernel's gap spares XLA a look-up in every row.
-    return frame, sums._replace(gap=keep(stats.holds(block, block.label), found.sums.gap))
+    return frame, sums._replace(
+        shifted_target=keep(stats.holds(block, block.label), found.sums.shifted_target)
+    )
 
 
-def find_slopes(pull: Pull, found: Found, rows: RowInputs) -> tuple[Sums, Array]:
+def find_cotangent(loss_vjp: LossVjp, found: Found, rows: RowInputs) -> tuple[Sums, Array]:
     """The slopes of each row, and its label for the second pass."""
-    slopes: Any = gradient.slopes(pull(found.shift, found.sums, rows), rows.scale)
+    d_sums: Any = gradient.scaled_cotangent(loss_vjp(found.shift, found.sums, rows), rows.scale)
     # A label that waits for the slopes keeps the compiler from saving each earlier comparison.
-    return slopes, jnp.where(jnp.isnan(slopes.rest), -1, rows.label)
+    return d_sums, jnp.where(jnp.isnan(d_sums.sum_exp_others), -1, rows.label)
 
 
 def of_tile(
-    form: Form, tile: Tile, column: Array, rows: RowInputs, shift: Array, slopes: Any
+    form: Form, tile: Fragment, column: Array, rows: RowInputs, shift: Array, d_sums: Any
 ) -> Array:
     """The gradient of live rows, which is 0 outside the tile's edge."""
-    piece, pivot = _as_block(form, tile, column, rows)
-    return gradient.of_logits(piece, column, pivot, shift, slopes)
+    piece, target = _as_block(form, tile, column, rows)
+    return gradient.d_logits(piece, column, target, shift, d_sums)
 
 
 def differentiate(
-    form: Form, tile: Tile, column: Array, rows: RowInputs, shift: Array, slopes: Any
+    form: Form, tile: Fragment, column: Array, rows: RowInputs, shift: Array, d_sums: Any
 ) -> Array:
-    result = of_tile(form, tile._replace(edge=None), column, rows, shift, slopes)
+    result = of_tile(form, tile._replace(edge=None), column, rows, shift, d_sums)
     # A dead row's slope is 0. A constant would be selected after the rounding, at thrice the cost.
-    return jnp.where(rows.live, result, slopes.gap).astype(tile.values.dtype)
+    return jnp.where(rows.row_mask, result, d_sums.shifted_target).astype(tile.values.dtype)

@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class RowLayout:
     """What all share. `shape` is that of the logits, and `tile` that of a tile."""
 
     shape: tuple[int, ...]
@@ -134,7 +134,7 @@ def _clamped(index: Array, size: int, total: int) -> Array:
     return jnp.minimum(index * size, total - size)
 
 
-class BlocksPerRow(Tiling):
+class BlocksPerRow(RowLayout):
     """A block, or a cluster of blocks, for each long row of [rows, classes]."""
 
     row_layout = None
@@ -217,7 +217,7 @@ class BlocksPerRow(Tiling):
 
 
 @dataclasses.dataclass(frozen=True)
-class LanesPerRow(Tiling):
+class LanesPerRow(RowLayout):
     """Up to a warp for each row of [rows, classes], so that no reduction leaves the warp."""
 
     @functools.cached_property
@@ -249,7 +249,7 @@ class LanesPerRow(Tiling):
         return plgpu.layout_cast(lax.broadcast_in_dim(x, self.tile, (0,)), self.layout)
 
 
-class ThreadPerRow(Tiling):
+class ThreadPerRow(RowLayout):
     """A thread for each row, and a tile for each class, of [A, classes, B]."""
 
     width = 1
@@ -280,8 +280,8 @@ class ThreadPerRow(Tiling):
 class ThreadPerShortRow(ThreadPerRow):
     """The same for [rows, classes]. A block's rows pass through shared memory in one piece."""
 
-    blocks = Tiling.blocks
-    place = Tiling.place
+    blocks = RowLayout.blocks
+    place = RowLayout.place
 
     @property
     def layout(self) -> Any:

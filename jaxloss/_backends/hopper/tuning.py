@@ -10,9 +10,9 @@ from jaxloss._backends.hopper.row_layouts import (
     VECTOR_BYTES,
     BlocksPerRow,
     LanesPerRow,
+    RowLayout,
     ThreadPerRow,
     ThreadPerShortRow,
-    Tiling,
 )
 from jaxloss._math.numerics import power_below
 from jaxloss._math.stats import Form
@@ -24,7 +24,9 @@ _MOST_PARTS = 8  # The largest cluster that every Hopper GPU can run.
 _ENOUGH_BLOCKS = 4096
 
 
-def choose(shape: tuple[int, int, int], dtype: np.dtype, form: Form, second_pass: bool) -> Tiling:
+def choose(
+    shape: tuple[int, int, int], dtype: np.dtype, form: Form, second_pass: bool
+) -> RowLayout:
     """For logits [A, classes, B], where B is 1 or at least `THREADS`."""
     rows, classes, inner = shape
     if inner > 1:
@@ -38,18 +40,22 @@ def choose(shape: tuple[int, int, int], dtype: np.dtype, form: Form, second_pass
     return _medium_rows(rows, classes, dtype, second_pass)
 
 
-def _long_rows(rows: int, classes: int, dtype: np.dtype, form: Form, second_pass: bool) -> Tiling:
+def _long_rows(
+    rows: int, classes: int, dtype: np.dtype, form: Form, second_pass: bool
+) -> RowLayout:
     parts = min(_power_above(-(-classes * dtype.itemsize // _USUAL_STASH)), _MOST_PARTS)
     if not second_pass:
         parts = min(parts, _power_above(-(-_ENOUGH_BLOCKS // rows)))
         return BlocksPerRow((rows, classes), dtype, (THREADS * 4,), 4, step=8, parts=parts)
     # Each entry of a vector has sums of its own, and with options they crowd the registers.
-    vector = 4 if form.softcap or form.spread or form.peaks else VECTOR_BYTES // dtype.itemsize
+    vector = (
+        4 if form.softcap or form.smooths or form.wants_argmax else VECTOR_BYTES // dtype.itemsize
+    )
     tiling = BlocksPerRow((rows, classes), dtype, (THREADS * vector,), vector, step=4, parts=parts)
     return _with_stash(tiling, _LARGEST_STASH, copies=True)
 
 
-def _medium_rows(rows: int, classes: int, dtype: np.dtype, second_pass: bool) -> Tiling:
+def _medium_rows(rows: int, classes: int, dtype: np.dtype, second_pass: bool) -> RowLayout:
     most = VECTOR_BYTES // dtype.itemsize
     vector = math.gcd(classes, most)
     # Enough lanes for a share of 128 entries each, and to touch 64 neighbouring bytes.
@@ -64,7 +70,7 @@ def _medium_rows(rows: int, classes: int, dtype: np.dtype, second_pass: bool) ->
     return _with_stash(tiling, _USUAL_STASH, copies) if second_pass or copies else tiling
 
 
-def _with_stash(tiling: Tiling, limit: int, copies: bool = False) -> Tiling:
+def _with_stash(tiling: RowLayout, limit: int, copies: bool = False) -> RowLayout:
     """`tiling` with a stash, if it needs one of at most `limit` bytes."""
     stashing = dataclasses.replace(tiling, stashes=True, copies=copies)
     size = math.prod(stashing.stash_shape) * tiling.dtype.itemsize

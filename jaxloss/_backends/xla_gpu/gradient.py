@@ -23,66 +23,70 @@ _SHORT_ROW = 256  # Below this, slicing the per-row operands costs more than sla
 
 
 def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
-    pull = live_slopes(block, cotangent)
-    assert frame.pivot is not None
+    d_sums = masked_cotangent(block, cotangent)
+    assert frame.target is not None
     if block.form.kind != "logits":
-        picked = stats.pick(stats.widened(block).values, frame.pivot, block.form.axis)
-        picked = keep(block.live, picked)
-        at_pivot = stats.through_score(picked, block.form, pull.gap)
-        return _in_slabs(_of_pivot, parts, block, frame.pivot, at_pivot)
+        picked = stats.pick(stats.widened(block).values, frame.target, block.form.axis)
+        picked = keep(block.row_mask, picked)
+        at_target = stats.through_score(picked, block.form, d_sums.shifted_target)
+        return _in_slabs(_of_target, parts, block, frame.target, at_target)
     return _in_slabs(
-        _of_any_logits, parts, block, frame.pivot, live_shift(block, frame.shift), pull
+        _of_any_logits, parts, block, frame.target, masked_shift(block, frame.shift), d_sums
     )
 
 
-def live_shift(block: Block, shift: Array) -> Array:
+def masked_shift(block: Block, shift: Array) -> Array:
     """A shift above any score spares dead rows an operand of their own."""
     top = float(jnp.finfo(block.dtype).max) if block.form.softcap is None else 1
-    return keep(block.live, shift, top)
+    return keep(block.row_mask, shift, top)
 
 
-def live_slopes(block: Block, cotangent: Sums) -> Any:
-    return jax.tree.map(lambda x: keep(block.live, x), slopes(cotangent, block.scale))
+def masked_cotangent(block: Block, cotangent: Sums) -> Any:
+    return jax.tree.map(lambda x: keep(block.row_mask, x), scaled_cotangent(cotangent, block.scale))
 
 
-def slopes(cotangent: Sums, scale: Array | None) -> Sums:
-    """The cotangent with the factor that is common to a row, as `of_logits` takes it."""
-    if scale is None or cotangent.rest is None:
+def scaled_cotangent(cotangent: Sums, scale: Array | None) -> Sums:
+    """The cotangent with the factor that is common to a row, as `d_logits` takes it."""
+    if scale is None or cotangent.sum_exp_others is None:
         return cotangent
-    return cotangent._replace(rest=cotangent.rest * scale)
+    return cotangent._replace(sum_exp_others=cotangent.sum_exp_others * scale)
 
 
-def _of_pivot(block: Block, column: Array, pivot: Array, at_pivot: Array) -> Array:
-    elsewhere = jnp.where(jnp.isnan(at_pivot), at_pivot, 0)  # An invalid row is NaN throughout.
-    return jnp.where(column == pivot, at_pivot, elsewhere).astype(block.values.dtype)
+def _of_target(block: Block, column: Array, target: Array, at_target: Array) -> Array:
+    elsewhere = jnp.where(jnp.isnan(at_target), at_target, 0)  # An invalid row is NaN throughout.
+    return jnp.where(column == target, at_target, elsewhere).astype(block.values.dtype)
 
 
 @jax.jit
-def _of_any_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any) -> Array:
+def _of_any_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: Any) -> Array:
     x = stats.widened(block).values
     # What is scrubbed here has already made the cotangent NaN, unless its row is dead.
     usable = x < jnp.inf if block.form.softcap is None else ~jnp.isnan(x)
-    scrubbed = dataclasses.replace(block, values=keep(keep(block.real, usable, False), x, -jnp.inf))
-    return of_logits(scrubbed, column, pivot, shift, pull).astype(block.values.dtype)
+    scrubbed = dataclasses.replace(
+        block, values=keep(keep(block.class_mask, usable, False), x, -jnp.inf)
+    )
+    return d_logits(scrubbed, column, target, shift, d_sums).astype(block.values.dtype)
 
 
-def of_logits(block: Block, column: Array, pivot: Array, shift: Array, pull: Any) -> Array:
+def d_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: Any) -> Array:
     """The gradient of live rows, in the compute type."""
     form, wide = block.form, stats.widened(block)
     scores, pull_back = jax.vjp(lambda x: stats.score(x, form), wide.values)
     distance = stats.distance_from(shift, scores, block.scale, form.steep)
     power = stats.exponent(distance, block.scale, bounded=form.softcap is not None)
     weights = 1 if block.class_weights is None else block.class_weights
-    slope = (
-        pull.rest if pull.moment is None else pull.rest + pull.moment * (1 + stats.finite(power))
+    factor = (
+        d_sums.sum_exp_others
+        if d_sums.entropy_sum is None
+        else d_sums.sum_exp_others + d_sums.entropy_sum * (1 + stats.finite(power))
     )
-    result = slope * jnp.exp(power)
+    result = factor * jnp.exp(power)
     if wide.soft is not None:
-        result += pull.dot * weights * keep(block.real, wide.soft)
-    result = jnp.where(column == pivot, pull.gap, result)
-    if pull.spread is not None:
-        result += pull.spread * weights
-    return keep(block.real, pull_back(result)[0])
+        result += d_sums.soft_sum * weights * keep(block.class_mask, wide.soft)
+    result = jnp.where(column == target, d_sums.shifted_target, result)
+    if d_sums.smoothing_sum is not None:
+        result += d_sums.smoothing_sum * weights
+    return keep(block.class_mask, pull_back(result)[0])
 
 
 def _in_slabs(function: Callable[..., Array], parts: Parts, block: Block, *per_row: Any) -> Array:

@@ -29,7 +29,7 @@ def numbered(block: Block) -> tuple[Block, Array]:
     """
     x, axis = block.values, block.form.axis
     column = lax.broadcasted_iota(jnp.int32, x.shape, axis, out_sharding=shown_sharding(x))
-    return dataclasses.replace(block, live=None), column
+    return dataclasses.replace(block, row_mask=None), column
 
 
 def cut(tree: Tree, axis: int, start: int, stop: int) -> Tree:

@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from jaxloss._backends.xla_gpu.slabs import aligned_width, cut, numbered
 from jaxloss._math import stats
-from jaxloss._math.stats import Block, Frame, Peak, Sums
+from jaxloss._math.stats import Argmax, Block, Frame, Sums
 
 State = TypeVar("State")
 
@@ -41,7 +41,7 @@ def _slab_width(block: Block) -> int:
     if classes <= MOST_SLABS:
         return 1
     count = _USUAL_SLABS if block.soft is None else _SOFT_SLABS
-    few_registers = block.soft is None and not (form.spread or form.peaks or form.softcap)
+    few_registers = block.soft is None and not (form.smooths or form.wants_argmax or form.softcap)
     if few_registers and classes <= MOST_SLABS * _WARP:
         count = MOST_SLABS  # One warp covers the row in one step.
     count = min(max(count, -(-classes // _WIDEST_SLAB)), MOST_SLABS)
@@ -57,7 +57,9 @@ def _slabs(block: Block) -> Iterator[tuple[Block, Array]]:
         start = min(fresh, classes - width)
         slab, column = cut(whole, axis, start, start + width)
         if start < fresh:
-            slab = dataclasses.replace(slab, real=stats.keep(slab.real, column >= fresh, False))
+            slab = dataclasses.replace(
+                slab, class_mask=stats.keep(slab.class_mask, column >= fresh, False)
+            )
         yield slab, column
 
 
@@ -89,14 +91,18 @@ def _reduce(state: State, unit: State, merge: Callable[[State, State], State], a
     return unpack([jnp.expand_dims(x, axis) for x in totals])
 
 
-def _find_peak(x: Array, block: Block) -> Peak:
+def _find_argmax(x: Array, block: Block) -> Argmax:
     slabs = _slabs(dataclasses.replace(block, values=x))
-    peak, *later = (Peak(stats.keep(s.real, s.values, -jnp.inf), column) for s, column in slabs)
+    argmax, *later = (
+        Argmax(stats.keep(s.class_mask, s.values, -jnp.inf), column) for s, column in slabs
+    )
     for other in later:
-        peak = jax.tree.map(functools.partial(jnp.where, other.value > peak.value), other, peak)
-    peak = peak._replace(column=peak.column.astype(block.dtype))
-    peak = _reduce(peak, Peak._make([-np.inf, 0]), stats.higher_peak, block.form.axis)
-    return peak._replace(column=peak.column.astype(jnp.int32))
+        argmax = jax.tree.map(
+            functools.partial(jnp.where, other.value > argmax.value), other, argmax
+        )
+    argmax = argmax._replace(column=argmax.column.astype(block.dtype))
+    argmax = _reduce(argmax, Argmax._make([-np.inf, 0]), stats.higher_argmax, block.form.axis)
+    return argmax._replace(column=argmax.column.astype(jnp.int32))
 
 
 def _merge(steep: bool, a: _Partial, b: _Partial) -> _Partial:
@@ -117,25 +123,27 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
     block = stats.widened(block)
     slabs, axis = list(_slabs(block)), block.form.axis
     frame = None
-    if block.soft is not None or block.form.peaks:
-        frame = stats.find_frame(block, _find_peak)
-    pivot = block.label if frame is None else frame.pivot
+    if block.soft is not None or block.form.wants_argmax:
+        frame = stats.find_frame(block, _find_argmax)
+    target = block.label if frame is None else frame.target
 
     def across(shift: Array) -> Sums:
-        return stats.add(*(_class_terms(slab, column, pivot, shift) for slab, column in slabs))
+        return stats.add(*(_class_terms(slab, column, target, shift) for slab, column in slabs))
 
     if block.soft is not None:
         assert frame is not None
         sums = jax.tree.map(lambda x: x.sum(axis, keepdims=True), across(frame.shift))
     else:
-        entries = [stats.keep(slab.real, slab.values, -jnp.inf) for slab, _ in slabs]
+        entries = [stats.keep(slab.class_mask, slab.values, -jnp.inf) for slab, _ in slabs]
         # The same maximum in two orders, so that each feeds one operand (see `_reduce`).
         shift, twin = (
             stats.shift_for(functools.reduce(jnp.maximum, order), block.form)
             for order in (entries, entries[::-1])
         )
-        state = _Partial(across(shift), twin if block.form.spread else shift, block.scale)
+        state = _Partial(across(shift), twin if block.form.smooths else shift, block.scale)
         unit = jax.tree.map(lambda _: 0, state)._replace(shift=jnp.finfo(block.dtype).min)
         sums, shift, _ = _reduce(state, unit, functools.partial(_merge, block.form.steep), axis)
-        frame = Frame(stats.keep(block.live, shift), pivot, frame.peak if frame else None, None)
-    return frame, stats.with_pivot(sums, block, frame, masked=False)
+        frame = Frame(
+            stats.keep(block.row_mask, shift), target, frame.argmax if frame else None, None
+        )
+    return frame, stats.with_target(sums, block, frame, masked=False)

@@ -73,8 +73,8 @@ def conclude(inputs: Canonical, block: Block, frame: Frame, sums: Sums, plan: Pl
     row = finish(frame, sums, targets, scalars, plan)
     loss, metrics = _reduce(row, frame, inputs, plan)
     softmax = None
-    if frame.broken is not None:
-        defined = (targets.kept | ~frame.broken) & ~row.void
+    if frame.has_nan is not None:
+        defined = (targets.row_mask | ~frame.has_nan) & ~row.all_masked
         softmax = _softmax(block, frame.shift, row.log_total, defined).astype(values.dtype)
         softmax = softmax if plan.shards is None else split_classes(softmax, plan.axis, plan.shards)
     return loss, softmax, metrics
@@ -89,12 +89,12 @@ def _reduce(
 
 
 def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Array:
-    scores = stats.score(keep(defined, keep(block.real, block.values)), block.form)
+    scores = stats.score(keep(defined, keep(block.class_mask, block.values)), block.form)
     distance = stats.distance_from(shift, scores, block.scale, block.form.steep)
     power = stats.exponent(keep(defined, distance), block.scale)
-    relative = jnp.exp(keep(block.real, power, -jnp.inf))
+    relative = jnp.exp(keep(block.class_mask, power, -jnp.inf))
     undefined = nan_or_one(~defined).astype(relative.dtype)
-    return keep(block.real, jnp.where(defined, relative * jnp.exp(-log_total), undefined))
+    return keep(block.class_mask, jnp.where(defined, relative * jnp.exp(-log_total), undefined))
 
 
 def _without_classes(inputs: Canonical, plan: Plan) -> Result:
@@ -102,7 +102,7 @@ def _without_classes(inputs: Canonical, plan: Plan) -> Result:
     values, targets = inputs.values, inputs.targets
     zero = values.sum(plan.axis, dtype=compute_type(values.dtype), keepdims=True)
     row = Objective(zero, zero, zero, zero, zero != 0, zero != 0)
-    nowhere = stats.Peak(zero, jnp.full_like(zero, -1, jnp.int32))
+    nowhere = stats.Argmax(zero, jnp.full_like(zero, -1, jnp.int32))
     frame = Frame(zero, None, nowhere if Want.ARGMAX in plan.wants else None, None)
     targets = targets._replace(label=jnp.zeros_like(nowhere.column))
     loss, metrics = _reduce(row, frame, inputs._replace(targets=targets), plan)

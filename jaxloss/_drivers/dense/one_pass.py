@@ -28,7 +28,7 @@ from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._jax.wanted import filled, load_wanted, only, perturbed, save_flags, save_wanted
 from jaxloss._math.options import Inputs, Plan, Scalars
 from jaxloss._math.reduction import reduce_rows
-from jaxloss._math.stats import Block, Frame, Sums, Want, keep, widened, with_pivot
+from jaxloss._math.stats import Block, Frame, Sums, Want, keep, widened, with_target
 from jaxloss._math.targets import Targets
 from jaxloss._sharding.axes import sum_as, vary_alike
 from jaxloss._sharding.layout import mesh_of, on_mesh
@@ -85,7 +85,7 @@ def _measure(plan: Plan, inputs: Inputs, with_gradient: bool) -> Any:
         frame, sums, early = on_cuda(
             plan.implementation,
             lambda: dense_call.measure(
-                plan.implementation, frozen, functools.partial(_pull, plan), others
+                plan.implementation, frozen, functools.partial(_loss_vjp, plan), others
             ),
             lambda: (*rule.in_xla(1, frozen), jnp.zeros_like(frozen.values)),
         )
@@ -96,8 +96,8 @@ def _measure(plan: Plan, inputs: Inputs, with_gradient: bool) -> Any:
 def _others(inputs: Canonical, block: Block, plan: Plan) -> _Others:
     targets, mass = inputs.targets, None
     if block.class_weights is not None:
-        frame = Frame(jnp.zeros_like(targets.kept, block.dtype), block.label, None, None)
-        mass = with_pivot(Sums(), widened(block), frame, masked=False).pivot_mass
+        frame = Frame(jnp.zeros_like(targets.row_mask, block.dtype), block.label, None, None)
+        mass = with_target(Sums(), widened(block), frame, masked=False).target_mass
 
     def result(total: Array) -> Array:
         rows = to_rows(total, mass, targets)
@@ -109,13 +109,16 @@ def _others(inputs: Canonical, block: Block, plan: Plan) -> _Others:
     return vary_alike((others, block))[0]
 
 
-def _pull(plan: Plan, shift: Array, sums: Sums, row: RowInputs) -> Sums:
+def _loss_vjp(plan: Plan, shift: Array, sums: Sums, row: RowInputs) -> Sums:
     invalid, weights, mass, scalars, factor = row.others
-    targets, frame = Targets(None, None, row.live, invalid, weights), Frame(shift, None, None, None)
+    targets, frame = (
+        Targets(None, None, row.row_mask, invalid, weights),
+        Frame(shift, None, None, None),
+    )
 
     def loss(sums: Sums) -> Array:
-        sums = sums._replace(pivot_mass=jnp.ones_like(shift) if mass is None else mass)
-        sums = jax.tree.map(functools.partial(keep, row.live), sums)
+        sums = sums._replace(target_mass=jnp.ones_like(shift) if mass is None else mass)
+        sums = jax.tree.map(functools.partial(keep, row.row_mask), sums)
         return weigh(finish(frame, sums, targets, scalars, plan), frame, targets, False).loss
 
     return jax.vjp(loss, sums)[1](jnp.broadcast_to(factor, shift.shape))[0]

@@ -98,10 +98,10 @@ def _from_class(route: Route, first: Array, block: Block) -> tuple[Frame, Sums]:
 def _as_a_whole(block: Block, merged: tuple[Frame, Sums]) -> tuple[Frame, Sums]:
     """Merged statistics, typed as if a route had found them for all of `block` at once."""
     _, (frame, sums) = vary_alike((block, jax.tree.map(lambda x: follow(x, block.values), merged)))
-    frame = frame if block.label is None else frame._replace(pivot=block.label)
-    if frame.pivot is not None:  # The block may itself be a shard, with the label in another.
-        held = holds(dataclasses.replace(block, real=None), frame.pivot)
-        sums = sums._replace(held=held.astype(block.dtype))
+    frame = frame if block.label is None else frame._replace(target=block.label)
+    if frame.target is not None:  # The block may itself be a shard, with the label in another.
+        has_target = holds(dataclasses.replace(block, class_mask=None), frame.target)
+        sums = sums._replace(has_target=has_target.astype(block.dtype))
     return frame, sums
 
 
@@ -116,12 +116,12 @@ def _sealed(on_shard: Route, shards: Shards, vocab_axes: Axes) -> Route:
     def sealed(block: Block) -> tuple[Frame, Sums]:
         if not any(layout):
             return on_shard(block)
-        assert block.live is not None
+        assert block.row_mask is not None
         return jax.shard_map(
             on_shard,
             mesh=mesh,
             in_specs=(jax.tree.map(lambda x: spec_for(x, layout), block),),
-            out_specs=spec_for(block.live, layout),
+            out_specs=spec_for(block.row_mask, layout),
             axis_names=set().union(*layout),
             check_vma=False,
         )(jax.tree.map(lambda x: place(x, layout, mesh), block))
@@ -147,12 +147,12 @@ def _padded(block: Block, count: int, mesh: AnyMesh) -> Block:
     axis, shape = block.form.axis, block.values.shape
     if shape[axis] % count == 0:
         return block
-    real = block.real
-    if real is None:
-        real = jnp.ones([size if i == axis else 1 for i, size in enumerate(shape)], bool)
+    class_mask = block.class_mask
+    if class_mask is None:
+        class_mask = jnp.ones([size if i == axis else 1 for i, size in enumerate(shape)], bool)
 
     # Split tables would lead the compiler to split the gradient of whole logits, and gather it.
-    tables = {"class_weights": block.class_weights, "real": real}
+    tables = {"class_weights": block.class_weights, "real": class_mask}
     tables = jax.tree.map(lambda x: constrain(x, {axis: ()}, mesh), tables)
     wide = {"values": block.values, "soft": block.soft, **tables}
     return dataclasses.replace(block, **jax.tree.map(lambda x: pad_to(x, axis, count), wide))

@@ -36,15 +36,15 @@ class _Divergence(Work):
             _, frame, sums = by_autodiff(block)
             if axes:
                 frame, sums = merge_rows(frame, sums, columns.first, scalars, self.plan)
-            assert sums.rest is not None
-            power = exponent(keep(tile.real, logits - frame.shift), block.scale)
-            return power - jnp.log(keep(targets.kept, sums.rest, 1))
+            assert sums.sum_exp_others is not None
+            power = exponent(keep(tile.class_mask, logits - frame.shift), block.scale)
+            return power - jnp.log(keep(targets.row_mask, sums.sum_exp_others, 1))
 
         student, teacher = tile.logits
         terms = DIVERGENCES[self.name](
             log_softmax(teacher.astype(student.dtype)), log_softmax(student)
         )
-        total = keep(tile.real, terms).sum(1, keepdims=True)
+        total = keep(tile.class_mask, terms).sum(1, keepdims=True)
         total = lax.psum(total, axes) if axes else total
         return weighted(poison(total, targets.invalid), targets), None
 

@@ -21,8 +21,8 @@ from jaxloss._sharding.axes import Axes, vary_alike, zeros_as
 
 
 class Masks(NamedTuple):
-    kept: Array  # [tokens, 1]
-    real: Array | None  # [1, classes]
+    row_mask: Array  # [tokens, 1]
+    class_mask: Array | None  # [1, classes]
 
 
 class _Gradients(NamedTuple):
@@ -38,33 +38,33 @@ def run_pass(
     masks: Masks,
     wanted: Operands | None = None,
     cotangent: Any = None,
-    notes: Any = None,
+    aux: Any = None,
 ) -> tuple[Any, Any, Operands | None]:
     """Outputs and notes, with a leading axis of strips and 0 for skipped tokens; and gradients.
 
     Those are formed where `wanted` is not None. They are in the compute type, but for the weight's
-    if there are several strips. `cotangent` and `notes` are as an earlier pass returned them, for
+    if there are several strips. `cotangent` and `aux` are as an earlier pass returned them, for
     the same strips or for whole rows.
     """
     operands, masks = _vary(operands, masks, work.axes)
-    width, axis = tiling.classes, tiling.products[0].class_axis
+    width, axis = tiling.classes, tiling.matmuls[0].class_axis
     classes = operands.weight[0].shape[axis]
-    chunks = _chunk_rows(masks.kept, tiling.tokens)
+    chunks = _chunk_rows(masks.row_mask, tiling.tokens)
     gradients = _Gradients(None, None, None) if wanted is None else _regroup(only(wanted, operands))
     strips = -(-classes // width)
-    seeds = jax.tree.map(lambda x: jnp.broadcast_to(x, (strips, *x.shape[1:])), (cotangent, notes))
+    seeds = jax.tree.map(lambda x: jnp.broadcast_to(x, (strips, *x.shape[1:])), (cotangent, aux))
 
     def zeros(tree: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.zeros_like(x, tiling.products[0].compute_dtype), tree)
+        return jax.tree.map(lambda x: jnp.zeros_like(x, tiling.matmuls[0].compute_dtype), tree)
 
     def strip(total: _Gradients, inputs: Any) -> tuple[_Gradients, Any]:
         fresh, seeds = inputs
         first = jnp.minimum(fresh, classes - width)  # The last strip may overlap its neighbour.
-        part, real = _cut_strip(operands, masks.real, tiling, first, fresh)
+        part, class_mask = _cut_strip(operands, masks.class_mask, tiling, first, fresh)
         start = total._replace(by_class=None)
         if wanted is not None:
             start = total._replace(by_class=zeros(_regroup(only(wanted, part)).by_class))
-        found, sums = _over_tokens(work, tiling, part, chunks, real, wanted, seeds, start)
+        found, sums = _over_tokens(work, tiling, part, chunks, class_mask, wanted, seeds, start)
         if wanted is None or width == classes:
             return sums, found
 
@@ -82,23 +82,23 @@ def run_pass(
         # In reverse, so that a strip's own columns overwrite the zeros of the overlap.
         starts = jnp.arange(0, classes, width, dtype=jnp.int32)
         total, found = lax.scan(strip, total, (starts, seeds), reverse=True)
-    outputs, notes = found
+    outputs, aux = found
     if wanted is None:
-        return outputs, notes, None
+        return outputs, aux, None
     (hidden, by_token), (weight, by_class), shared = total
     rest: Any = (None,) * (len(operands.hidden) - 1)
     extras = Extras(by_token, by_class, shared)
-    return outputs, notes, Operands((hidden, *rest), (weight, *rest), extras)
+    return outputs, aux, Operands((hidden, *rest), (weight, *rest), extras)
 
 
 def _vary(operands: Operands, masks: Masks, axes: Axes) -> tuple[Operands, Masks]:
     """Types the inputs so that a loop has collectives over `axes` only."""
     hidden, weight, (by_token, by_class, shared) = operands
-    by_row = (by_token, shared, masks.kept)
-    everything = vary_alike((hidden, weight, by_class, masks.real, by_row))
-    hidden, weight, by_class, real, _ = everything
-    by_token, shared, kept = vary_alike(by_row, everything, but=axes)
-    return Operands(hidden, weight, Extras(by_token, by_class, shared)), Masks(kept, real)
+    by_row = (by_token, shared, masks.row_mask)
+    everything = vary_alike((hidden, weight, by_class, masks.class_mask, by_row))
+    hidden, weight, by_class, class_mask, _ = everything
+    by_token, shared, row_mask = vary_alike(by_row, everything, but=axes)
+    return Operands(hidden, weight, Extras(by_token, by_class, shared)), Masks(row_mask, class_mask)
 
 
 def _regroup(operands: Operands) -> _Gradients:
@@ -106,18 +106,18 @@ def _regroup(operands: Operands) -> _Gradients:
     return _Gradients((hidden[0], by_token), (weight[0], by_class), shared)
 
 
-def _chunk_rows(kept: Array, size: int) -> tuple[Array, Array]:
+def _chunk_rows(row_mask: Array, size: int) -> tuple[Array, Array]:
     """The kept tokens' rows in chunks, filled up with rows out of range; and the chunks in use."""
-    tokens, count = kept.shape[0], kept.sum(dtype=jnp.int32)
+    tokens, count = row_mask.shape[0], row_mask.sum(dtype=jnp.int32)
     chunks = (tokens + size - 1) // size
     position = jnp.arange(chunks * size, dtype=jnp.int32)
-    place = keep(kept[:, 0], kept[:, 0].cumsum(dtype=jnp.int32) - 1, chunks * size)
+    place = keep(row_mask[:, 0], row_mask[:, 0].cumsum(dtype=jnp.int32) - 1, chunks * size)
     rows = (tokens + position).at[place].set(position[:tokens], mode="drop")
     return rows.reshape(chunks, size), -(-count // size)
 
 
 def _cut_strip(
-    operands: Operands, real: Array | None, tiling: Tiling, first: Array, fresh: Array
+    operands: Operands, class_mask: Array | None, tiling: Tiling, first: Array, fresh: Array
 ) -> tuple[Operands, Array | None]:
     """The operands of the columns from `first`, of which those before `fresh` are not real."""
     width = tiling.classes
@@ -125,21 +125,27 @@ def _cut_strip(
     def cut(x: Array, axis: int = 1) -> Array:
         return lax.dynamic_slice_in_dim(x, first, width, axis)
 
-    real, by_class = jax.tree.map(cut, (real, operands.extras.by_class))
+    class_mask, by_class = jax.tree.map(cut, (class_mask, operands.extras.by_class))
     weights = tuple(
-        scrub(cut(weight, how.class_axis), real if tiling.formed else None, how.class_axis).astype(
-            how.dtype
-        )
-        for weight, how in zip(operands.weight, tiling.products, strict=True)
+        scrub(
+            cut(weight, matmul.class_axis), class_mask if tiling.formed else None, matmul.class_axis
+        ).astype(matmul.dtype)
+        for weight, matmul in zip(operands.weight, tiling.matmuls, strict=True)
     )
-    if operands.weight[0].shape[tiling.products[0].class_axis] % width:
-        real = keep(real, first + jnp.arange(width, dtype=jnp.int32)[None] >= fresh, False)
-    return Operands(operands.hidden, weights, operands.extras._replace(by_class=by_class)), real
+    if operands.weight[0].shape[tiling.matmuls[0].class_axis] % width:
+        class_mask = keep(
+            class_mask, first + jnp.arange(width, dtype=jnp.int32)[None] >= fresh, False
+        )
+    return Operands(
+        operands.hidden, weights, operands.extras._replace(by_class=by_class)
+    ), class_mask
 
 
-def scrub(weight: Array, real: Array | None, class_axis: int) -> Array:
+def scrub(weight: Array, class_mask: Array | None, class_axis: int) -> Array:
     """Zeroes the padding of a weight, where a NaN would reach the gradient of every token."""
-    return weight if real is None else keep(real if class_axis else real.T, weight)
+    return (
+        weight if class_mask is None else keep(class_mask if class_axis else class_mask.T, weight)
+    )
 
 
 def _over_tokens(
@@ -147,7 +153,7 @@ def _over_tokens(
     tiling: Tiling,
     operands: Operands,
     chunks: tuple[Array, Array],
-    real: Array | None,
+    class_mask: Array | None,
     wanted: Operands | None,
     seeds: Any,
     total: _Gradients,
@@ -161,27 +167,26 @@ def _over_tokens(
             return jax.tree.map(lambda x: x.at[rows].get(mode="fill", fill_value=0), tree)
 
         hidden, extras = take(operands.hidden), operands.extras
-        pairs = zip(tiling.products, hidden, operands.weight, strict=True)
+        pairs = zip(tiling.matmuls, hidden, operands.weight, strict=True)
         logits = tuple(
-            how.logits(*pair) if tiling.formed else how.blank(*pair) for how, *pair in pairs
+            matmul.logits(*pair) if tiling.formed else matmul.blank(*pair)
+            for matmul, *pair in pairs
         )
         extras = extras._replace(by_token=take(extras.by_token))
-        cotangent, notes = take(seeds)
-        tile = Tile(logits, extras, real, (hidden[0], operands.weight[0]), notes)
+        cotangent, aux = take(seeds)
+        tile = Tile(logits, extras, class_mask, (hidden[0], operands.weight[0]), aux)
         if wanted is None:
             # Through the forward rules inside, which a second derivative can differentiate.
-            outputs, _, notes = jax.vjp(
-                lambda z: work(tile._replace(logits=z)), logits, has_aux=True
-            )
-            return (outputs, notes), _Gradients(None, None, None)
-        pulled = work.pull(tile, wanted.extras, cotangent)
+            outputs, _, aux = jax.vjp(lambda z: work(tile._replace(logits=z)), logits, has_aux=True)
+            return (outputs, aux), _Gradients(None, None, None)
+        grads = work.vjp(tile, wanted.extras, cotangent)
         needed = wanted.hidden[0] is not None, wanted.weight[0] is not None
-        of_hidden, of_weight = tiling.products[0].pull_back(
-            *tile.factors, pulled.of_logits, pulled.by_row, needed
+        d_hidden, d_weight = tiling.matmuls[0].pull_back(
+            *tile.factors, grads.d_logits, grads.by_row, needed
         )
-        by_token, by_class, shared = pulled.of_extras
-        found = pulled[:2] if cotangent is None else (None, None)
-        return found, _Gradients((of_hidden, by_token), (of_weight, by_class), shared)
+        by_token, by_class, shared = grads.d_extras
+        found = grads[:2] if cotangent is None else (None, None)
+        return found, _Gradients((d_hidden, by_token), (d_weight, by_class), shared)
 
     def step(index: Array, state: tuple[Any, _Gradients]) -> tuple[Any, _Gradients]:
         rows = all_rows[index]

@@ -35,8 +35,8 @@ def log_probs(shard: Shard) -> tuple[tuple[Array, Array | None], None]:
     targets, entropies = shard.targets, None
     if Want.ENTROPY in shard.plan.wants:
         scale = scale_of(shard.scalars, shard.plan, row.loss.dtype)
-        bad = targets.invalid | (targets.kept & row.void)
-        entropies = keep(targets.kept, poison(entropy(sums, row, scale), bad))
+        bad = targets.invalid | (targets.row_mask & row.all_masked)
+        entropies = keep(targets.row_mask, poison(entropy(sums, row, scale), bad))
     return (0 - weigh(row, frame, targets, by_class=False).loss, entropies), None
 
 

@@ -14,7 +14,7 @@ from jaxloss._sharding.axes import vary_alike
 
 
 @dataclasses.dataclass(frozen=True)
-class Products:
+class Matmuls:
     """How one weight matrix meets its hidden states."""
 
     class_axis: int
@@ -74,15 +74,15 @@ class Products:
         weight: Array,
         gradient: Array,
     ) -> tuple[Array | None, Array | None]:
-        wide, of_hidden, of_weight = self.compute_dtype, None, None
+        wide, d_hidden, d_weight = self.compute_dtype, None, None
         if wanted[0]:
-            of_hidden = self._dot(gradient, 1, weight, self.class_axis, wide)
-            of_hidden = of_hidden if by_row is None else of_hidden * by_row
+            d_hidden = self._dot(gradient, 1, weight, self.class_axis, wide)
+            d_hidden = d_hidden if by_row is None else d_hidden * by_row
         if wanted[1]:
             hidden = hidden if by_row is None else hidden.astype(wide) * by_row
             first, second = (hidden, gradient) if self.class_axis else (gradient, hidden)
-            of_weight = self._dot(first, 0, second, 0, wide)
-        return of_hidden, of_weight
+            d_weight = self._dot(first, 0, second, 0, wide)
+        return d_hidden, d_weight
 
     def _dot(self, a: Array, over_a: int, b: Array, over_b: int, result: np.dtype) -> Array:
         # Not `dot_general`, which quantisation libraries replace while a model runs. Their version

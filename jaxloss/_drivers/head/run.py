@@ -10,11 +10,11 @@ from jax import Array, lax
 
 from jaxloss._backends.choice import HeadChoice, choose_for_head
 from jaxloss._backends.hopper.common import on_cuda
-from jaxloss._backends.hopper.head_call import Kernel
+from jaxloss._backends.hopper.head_call import HeadKernel
 from jaxloss._backends.report import reporting_jit
 from jaxloss._drivers.head import schedules
 from jaxloss._drivers.head.loops import Masks
-from jaxloss._drivers.head.matmuls import Products
+from jaxloss._drivers.head.matmuls import Matmuls
 from jaxloss._drivers.head.placement import Placement, on_shards
 from jaxloss._drivers.head.tile import Extras, Operands, Tile, Work
 from jaxloss._drivers.head.tiling import choose_tiling, for_kernel
@@ -34,7 +34,7 @@ class Arrays(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class HeadPlan:
-    products: tuple[Products, ...]
+    matmuls: tuple[Matmuls, ...]
     chunk_size: int | None
     lean: bool
     placement: Placement | None
@@ -52,11 +52,11 @@ class Shard:
     """One device's part of the head, with its tokens in one dimension."""
 
     operands: Operands
-    real: Array | None
+    class_mask: Array | None
     plan: Plan
     head: HeadPlan
     choice: HeadChoice
-    kernel: Kernel | None = None  # None in the branch for platforms other than CUDA.
+    kernel: HeadKernel | None = None  # None in the branch for platforms other than CUDA.
 
     @property
     def targets(self) -> Targets:
@@ -70,20 +70,20 @@ class Shard:
     def shape(self) -> tuple[int, int, int]:
         """Tokens, features and classes."""
         tokens, features = self.operands.hidden[0].shape
-        return tokens, features, self.operands.weight[0].shape[self.head.products[0].class_axis]
+        return tokens, features, self.operands.weight[0].shape[self.head.matmuls[0].class_axis]
 
     def run(self, work: Work, *, whole_rows: bool) -> tuple[Any, Any]:
         """The outputs and notes of `work`; only their sum, on the `"fast"` schedule."""
-        masks, products = Masks(self.targets.kept, self.real), self.head.products
+        masks, matmuls = Masks(self.targets.row_mask, self.class_mask), self.head.matmuls
         if self.choice.schedule == "unfused":
-            return schedules.at_once(work, products, self.operands, masks)
+            return schedules.at_once(work, matmuls, self.operands, masks)
         chunk = self.head.chunk_size
-        tiling = choose_tiling(self.shape, products, chunk, whole_rows)
+        tiling = choose_tiling(self.shape, matmuls, chunk, whole_rows)
         if self.kernel:
-            factored = whole_rows and self.choice.scaled_exp
+            scaled = whole_rows and self.choice.scaled_exp
             copied = self.kernel.copies(self.operands.weight[0])
-            tiling = for_kernel(tiling, self.shape, chunk, factored=factored, copied=copied)
-        schedule = schedules.summing if self.choice.schedule == "fast" else schedules.recomputing
+            tiling = for_kernel(tiling, self.shape, chunk, scaled=scaled, copied=copied)
+        schedule = schedules.fast if self.choice.schedule == "fast" else schedules.lean
         return schedule(work, tiling, self.operands, masks)
 
 
@@ -91,7 +91,7 @@ def open_tile(tile: Tile) -> tuple[Array, Targets, Columns, Scalars]:
     """The arguments of `make_block` for the first logits of a tile."""
     targets, (number, bias, class_weights), scalars = tile.extras
     logits = tile.logits[0] if bias is None else tile.logits[0] + bias
-    return logits, targets, Columns(number[0, 0], tile.real, class_weights), scalars
+    return logits, targets, Columns(number[0, 0], tile.class_mask, class_weights), scalars
 
 
 @reporting_jit("on_shard", "plan", "head")
@@ -103,12 +103,12 @@ def run_head(
     head: HeadPlan,
 ) -> tuple[Any, Any]:
     """What `on_shard` returns: results for each token, which get the batch shape, and totals."""
-    placement, axes = head.placement, tuple(how.class_axis for how in head.products)
+    placement, axes = head.placement, tuple(matmul.class_axis for matmul in head.matmuls)
     mesh = mesh_of((arrays, inputs)) if placement is None else placement.mesh
-    width, dtype = arrays.weight[0].shape[axes[0]], head.products[0].compute_dtype
+    width, dtype = arrays.weight[0].shape[axes[0]], head.matmuls[0].compute_dtype
 
     def local(operands: Operands, vocab_axes: tuple[str, ...], batch_axes: tuple[str, ...]) -> Any:
-        by_class, real = operands.extras.by_class
+        by_class, class_mask = operands.extras.by_class
         operands = operands._replace(extras=operands.extras._replace(by_class=by_class))
         here = dataclasses.replace(
             plan,
@@ -116,14 +116,14 @@ def run_head(
             vocab_axes=plan.vocab_axes + vocab_axes,
             batch_axes=plan.batch_axes + batch_axes,
         )
-        classes, matmul_type = operands.weight[0].shape[axes[0]], head.products[0].dtype
+        classes, matmul_type = operands.weight[0].shape[axes[0]], head.matmuls[0].dtype
         choice = choose_for_head(
             operands.hidden, classes, matmul_type, here, head.lean, head.kernel_cannot
         )
-        shard = Shard(operands, real, here, head, choice)
+        shard = Shard(operands, class_mask, here, head, choice)
         if not choice.kernel:
             return on_shard(shard)
-        kernel = Kernel(plan.implementation, axes[0], sharded=bool(here.vocab_axes))
+        kernel = HeadKernel(plan.implementation, axes[0], sharded=bool(here.vocab_axes))
         on_kernel = functools.partial(on_shard, dataclasses.replace(shard, kernel=kernel))
         return on_cuda(plan.implementation, on_kernel, functools.partial(on_shard, shard))
 
@@ -133,11 +133,11 @@ def run_head(
         leader = hidden[0].astype(dtype)
         _, targets, class_weights, scalars = canonicalise(inputs._replace(values=leader), plan)
         column = lax.broadcasted_iota(jnp.int32, (1, width), 1)
-        first, real, class_weights = describe_columns(column, 1, class_weights, plan)
-        if real is None and placement and width % count_shards(mesh, placement.classes):
-            real = jnp.ones((1, width), bool)
+        first, class_mask, class_weights = describe_columns(column, 1, class_weights, plan)
+        if class_mask is None and placement and width % count_shards(mesh, placement.classes):
+            class_mask = jnp.ones((1, width), bool)
         bias = None if arrays.bias is None else arrays.bias.astype(dtype)[None]
-        by_class = ByClass(column + first, bias, class_weights), real
+        by_class = ByClass(column + first, bias, class_weights), class_mask
         teachers = lax.stop_gradient((hidden[1:], arrays.weight[1:]))
         weights = (_to_width(x, at, width) for x, at in zip(teachers[1], axes[1:], strict=True))
         extras = Extras(targets, by_class, scalars)

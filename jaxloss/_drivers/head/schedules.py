@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._drivers.head.loops import Masks, run_pass, scrub
-from jaxloss._drivers.head.matmuls import Products
+from jaxloss._drivers.head.matmuls import Matmuls
 from jaxloss._drivers.head.tile import Extras, Operands, Tile, Work
 from jaxloss._drivers.head.tiling import Tiling
 from jaxloss._jax.borrow import borrow_derivative
@@ -23,34 +23,34 @@ from jaxloss._sharding.layout import pad_to
 _FEATURE_ALIGNMENT = 8
 
 
-def at_once(work: Work, products: tuple[Products, ...], operands: Operands, masks: Masks) -> Any:
-    """As `recomputing`, in one tile and with no custom rule."""
+def at_once(work: Work, matmuls: tuple[Matmuls, ...], operands: Operands, masks: Masks) -> Any:
+    """As `lean`, in one tile and with no custom rule."""
     factors = [
-        (keep(masks.kept, hidden), scrub(weight, masks.real, how.class_axis))
-        for how, hidden, weight in zip(products, operands.hidden, operands.weight, strict=True)
+        (keep(masks.row_mask, hidden), scrub(weight, masks.class_mask, matmul.class_axis))
+        for matmul, hidden, weight in zip(matmuls, operands.hidden, operands.weight, strict=True)
     ]
-    logits = tuple(how.logits(*pair) for how, pair in zip(products, factors, strict=True))
-    found = work(Tile(logits, operands.extras, masks.real, factors[0]))
-    return jax.tree.map(lambda x: keep(masks.kept, x, False)[None], found)
+    logits = tuple(matmul.logits(*pair) for matmul, pair in zip(matmuls, factors, strict=True))
+    found = work(Tile(logits, operands.extras, masks.class_mask, factors[0]))
+    return jax.tree.map(lambda x: keep(masks.row_mask, x, False)[None], found)
 
 
-def recomputing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
+def lean(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
     """The outputs and notes, [strips, tokens, 1]. The backward pass forms the logits again."""
     sizes = vmap_axis_sizes(work.axes)
-    return _recomputing(sizes, work, tiling, *_arguments(tiling, operands, masks))
+    return _lean(sizes, work, tiling, *_arguments(tiling, operands, masks))
 
 
-def summing(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
+def fast(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
     """The sum of the one output, and the notes. The forward pass forms the gradients too.
 
     It forms them for a cotangent of 1 on every shard of the classes, and the collectives of `work`
     mix those. So the backward pass can scale them only by a cotangent that all shards have.
     """
     sizes = vmap_axis_sizes(work.axes)
-    total, notes = _summing(sizes, work, tiling, *_arguments(tiling, operands, masks))
+    total, aux = _fast(sizes, work, tiling, *_arguments(tiling, operands, masks))
     if sizes:  # The notes are equal on all shards, which `vmap` no longer knows.
-        notes = lax.pmax(lax.stop_gradient(notes), tuple(dict(sizes)))
-    return share_cotangent(total, work.axes), notes
+        aux = lax.pmax(lax.stop_gradient(aux), tuple(dict(sizes)))
+    return share_cotangent(total, work.axes), aux
 
 
 def _arguments(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks, Any]:
@@ -83,18 +83,24 @@ def _evaluate(
 def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks]:
     """Pads the features and the classes for the matrix units."""
     hidden, weights, extras = operands
-    classes = weights[0].shape[tiling.products[0].class_axis]
+    classes = weights[0].shape[tiling.matmuls[0].class_axis]
     multiple = max(tiling.classes, classes)  # Several strips overlap, and need no padding.
 
     hidden = tuple(pad_to(x, 1, _FEATURE_ALIGNMENT) for x in hidden)
     weights = tuple(
-        pad_to(pad_to(x, how.class_axis, multiple), 1 - how.class_axis, _FEATURE_ALIGNMENT)
-        for x, how in zip(weights, tiling.products, strict=True)
+        pad_to(pad_to(x, matmul.class_axis, multiple), 1 - matmul.class_axis, _FEATURE_ALIGNMENT)
+        for x, matmul in zip(weights, tiling.matmuls, strict=True)
     )
-    real = jnp.ones((1, classes), bool) if multiple > classes and masks.real is None else masks.real
-    real, by_class = jax.tree.map(lambda x: pad_to(x, 1, multiple), (real, extras.by_class))
+    class_mask = (
+        jnp.ones((1, classes), bool)
+        if multiple > classes and masks.class_mask is None
+        else masks.class_mask
+    )
+    class_mask, by_class = jax.tree.map(
+        lambda x: pad_to(x, 1, multiple), (class_mask, extras.by_class)
+    )
     extras = extras._replace(by_class=by_class)
-    return Operands(hidden, weights, extras), Masks(masks.kept, real)
+    return Operands(hidden, weights, extras), Masks(masks.row_mask, class_mask)
 
 
 def _unwrap(*arguments: Any) -> tuple[Operands, Masks, Any, Operands]:
@@ -108,51 +114,51 @@ def _instantiate(cotangent: Any) -> Any:
     return cotangent
 
 
-def _recomputing_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
+def _lean_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
     operands, masks, given, wanted = _unwrap(*arguments)
-    outputs, notes = _evaluate(sizes, work, tiling, operands, masks, given)
+    outputs, aux = _evaluate(sizes, work, tiling, operands, masks, given)
 
-    def in_strips(operands: Operands, masks: Masks, notes: Any) -> Any:
-        found = run_pass(work, tiling, operands, masks, notes=notes)[0]
+    def in_strips(operands: Operands, masks: Masks, aux: Any) -> Any:
+        found = run_pass(work, tiling, operands, masks, aux=aux)[0]
         return jax.tree.map(lambda x: x.sum(0, keepdims=True), found)
 
     if given:  # A second derivative would store the logits of the larger tiles.
-        outputs = borrow_derivative(outputs, in_strips, operands, masks, notes)
-    return (outputs, notes), (operands, masks, save_flags(wanted, operands), notes)
+        outputs = borrow_derivative(outputs, in_strips, operands, masks, aux)
+    return (outputs, aux), (operands, masks, save_flags(wanted, operands), aux)
 
 
-def _recomputing_backward(
+def _lean_backward(
     sizes: AxisSizes, work: Work, tiling: Tiling, saved: Any, cotangents: Any
 ) -> Any:
-    operands, masks, flags, notes = saved
+    operands, masks, flags, aux = saved
     wanted = only(load_wanted(flags), operands)
     cotangent = jax.tree.map(_instantiate, cotangents[0])
-    gradients = _pass(sizes, work, tiling, operands, masks, wanted, cotangent, notes)[2]
+    gradients = _pass(sizes, work, tiling, operands, masks, wanted, cotangent, aux)[2]
     return jax.tree.map(sum_as, gradients, only(gradients, wanted)), None, None
 
 
-_recomputing = jax.custom_vjp(_evaluate, nondiff_argnums=(0, 1, 2))
-_recomputing.defvjp(_recomputing_forward, _recomputing_backward, symbolic_zeros=True)
+_lean = jax.custom_vjp(_evaluate, nondiff_argnums=(0, 1, 2))
+_lean.defvjp(_lean_forward, _lean_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _summing(
+def _fast(
     sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any
 ) -> Any:
-    outputs, notes = _evaluate(sizes, work, tiling, operands, masks, given)
-    return outputs.sum(), notes
+    outputs, aux = _evaluate(sizes, work, tiling, operands, masks, given)
+    return outputs.sum(), aux
 
 
-def _summing_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
+def _fast_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
     operands, masks, _, wanted = _unwrap(*arguments)
-    outputs, notes, gradients = _pass(sizes, work, tiling, operands, masks, wanted)
+    outputs, aux, gradients = _pass(sizes, work, tiling, operands, masks, wanted)
     total = outputs.sum()
     # They stay unrounded until the cotangent, which holds any loss scale, has multiplied them.
     types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), ()), operands)
-    return (total, notes), (save_wanted(gradients, operands, total), types, masks)
+    return (total, aux), (save_wanted(gradients, operands, total), types, masks)
 
 
-def _summing_backward(
+def _fast_backward(
     sizes: AxisSizes, work: Work, tiling: Tiling, saved: Any, cotangents: Any
 ) -> Any:
     gradients, types, masks = saved
@@ -163,17 +169,17 @@ def _summing_backward(
 def _scaled(gradients: Operands, factor: Array, masks: Masks, tiling: Tiling) -> Operands:
     """`factor * gradients`, which stay 0 for ignored tokens and padding at an infinite factor."""
     hidden, weight, (by_token, by_class, shared) = gradients
-    factor = keep(masks.kept.any(), factor)
-    for_tokens, for_classes = keep(masks.kept, factor), keep(masks.real, factor)
+    factor = keep(masks.row_mask.any(), factor)
+    for_tokens, for_classes = keep(masks.row_mask, factor), keep(masks.class_mask, factor)
 
     def times(tree: Any, factor: Array) -> Any:
         return jax.tree.map(lambda x: x * factor, tree)
 
-    weight = times(weight, for_classes if tiling.products[0].class_axis else for_classes.T)
+    weight = times(weight, for_classes if tiling.matmuls[0].class_axis else for_classes.T)
     extras = Extras(
         times(by_token, for_tokens), times(by_class, for_classes), times(shared, factor)
     )
     return Operands(times(hidden, for_tokens), weight, extras)
 
 
-_summing.defvjp(_summing_forward, _summing_backward, symbolic_zeros=True)
+_fast.defvjp(_fast_forward, _fast_backward, symbolic_zeros=True)

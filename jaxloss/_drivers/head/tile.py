@@ -33,17 +33,17 @@ class Tile(NamedTuple):
 
     logits: tuple[Array, ...]
     extras: Extras
-    real: Array | None  # Other columns are padding, or belong to another tile.
+    class_mask: Array | None  # Other columns are padding, or belong to another tile.
     factors: tuple[Array, Array]  # The hidden states and the weight of the first logits.
-    notes: Any = None  # On a second visit, those of the first.
+    aux: Any = None  # On a second visit, those of the first.
 
 
-class Pulled(NamedTuple):
+class TileGradients(NamedTuple):
     outputs: Any
-    notes: Any
-    of_extras: Extras
-    of_logits: Array
-    by_row: Array | None = None  # A factor that `of_logits` still lacks.
+    aux: Any
+    d_extras: Extras
+    d_logits: Array
+    by_row: Array | None = None  # A factor that `d_logits` still lacks.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +59,13 @@ class Work:
         """Differentiable outputs, and notes that carry no gradient. Leaves are [tokens, 1]."""
         raise NotImplementedError
 
-    def pull(self, tile: Tile, wanted: Extras, cotangent: Any) -> Pulled:
+    def vjp(self, tile: Tile, wanted: Extras, cotangent: Any) -> TileGradients:
         """The call with its gradients, for the extras that are not None in `wanted`."""
 
         def call(logits: Array, tile: Tile) -> tuple[Any, Any]:
             return self(tile._replace(logits=(logits, *tile.logits[1:])))
 
-        return Pulled(*differentiate(call, tile.logits[0], tile, wanted, cotangent))
+        return TileGradients(*differentiate(call, tile.logits[0], tile, wanted, cotangent))
 
 
 def differentiate(
@@ -81,7 +81,7 @@ def differentiate(
         extras = filled(chosen, tile.extras)
         return function(x, tile._replace(extras=extras))
 
-    outputs, pull_back, notes = jax.vjp(call, only(wanted, tile.extras), x, has_aux=True)
+    outputs, pull_back, aux = jax.vjp(call, only(wanted, tile.extras), x, has_aux=True)
     cotangent = jax.tree.map(jnp.ones_like, outputs) if cotangent is None else cotangent
-    of_extras, of_x = pull_back(cotangent)
-    return outputs, notes, of_extras, of_x
+    d_extras, d_x = pull_back(cotangent)
+    return outputs, aux, d_extras, d_x

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends.hopper.head_call import Factors, Kernel
+from jaxloss._backends.hopper.head_call import Factors, HeadKernel
 from jaxloss._backends.scaled_exp import Exponentials, exponentials, factor_gradient
 from jaxloss._drivers.head.run import open_tile
-from jaxloss._drivers.head.tile import Extras, Pulled, Tile, Work, differentiate
+from jaxloss._drivers.head.tile import Extras, Tile, TileGradients, Work, differentiate
 from jaxloss._drivers.rule import attach, by_autodiff, summarise_tile
 from jaxloss._drivers.stages import finish, make_block, merge_rows, weigh
 from jaxloss._math.numerics import differentiated_as
 from jaxloss._math.options import Plan
-from jaxloss._math.stats import Block, Frame, Peak, Sums
+from jaxloss._math.stats import Argmax, Block, Frame, Sums
 from jaxloss._sharding.axes import Axes, vary_alike
 
 
@@ -30,17 +30,21 @@ class Statistics(Work):
         block = _block(tile, self.plan)
         if self.plan.implementation == "autodiff":
             return self.from_sums(tile, *by_autodiff(block)[1:])
-        frame = tile.notes and tile.notes._replace(pivot=block.label)
+        frame = tile.aux and tile.aux._replace(target=block.label)
         return self.from_sums(tile, *summarise_tile(block, frame))
 
     def from_sums(self, tile: Tile, frame: Frame, sums: Sums) -> tuple[Sums, Frame]:
-        peak = frame.peak and Peak(frame.peak.value, frame.peak.column + open_tile(tile)[2].first)
-        return sums, frame._replace(peak=peak)
+        argmax = frame.argmax and Argmax(
+            frame.argmax.value, frame.argmax.column + open_tile(tile)[2].first
+        )
+        return sums, frame._replace(argmax=argmax)
 
-    def pull_by(self, kernel: Kernel, tile: Tile, wanted: Extras, cotangent: Sums) -> Pulled:
-        gradient = kernel.gradient(_block(tile, self.plan), _factors(tile), tile.notes, cotangent)
+    def vjp_by(
+        self, kernel: HeadKernel, tile: Tile, wanted: Extras, cotangent: Sums
+    ) -> TileGradients:
+        gradient = kernel.gradient(_block(tile, self.plan), _factors(tile), tile.aux, cotangent)
         # XLA drops the gradient that this replaces, and with it the logits.
-        return self.pull(tile, wanted, cotangent)._replace(of_logits=gradient)
+        return self.vjp(tile, wanted, cotangent)._replace(d_logits=gradient)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Loss(Work):
     """The weighted loss of whole rows, with their terms of the metrics as notes."""
 
     plan: Plan
-    factored: bool
+    scaled: bool
 
     @property
     def axes(self) -> Axes:
@@ -65,66 +69,70 @@ class Loss(Work):
         rows = weigh(row, frame, targets, columns.class_weights is not None)
         return rows.loss, (rows.nll, rows.correct)
 
-    def pull(self, tile: Tile, wanted: Extras, cotangent: Any) -> Pulled:
-        if not self.factored:
-            return super().pull(tile, wanted, cotangent)
+    def vjp(self, tile: Tile, wanted: Extras, cotangent: Any) -> TileGradients:
+        if not self.scaled:
+            return super().vjp(tile, wanted, cotangent)
 
-        def factored(tile: Tile, cotangent: Any) -> Pulled:
-            return self._pull_from(exponentials(_block(tile, self.plan)), tile, wanted, cotangent)
+        def scaled(tile: Tile, cotangent: Any) -> TileGradients:
+            return self._vjp_from(exponentials(_block(tile, self.plan)), tile, wanted, cotangent)
 
         # A factor of 0 would hide the tangent of its row's pivot.
-        return _differentiated_plainly(factored, self, wanted)(tile, cotangent)
+        return _differentiated_plainly(scaled, self, wanted)(tile, cotangent)
 
-    def pull_by(self, kernel: Kernel, tile: Tile, wanted: Extras, cotangent: Any) -> Pulled:
+    def vjp_by(
+        self, kernel: HeadKernel, tile: Tile, wanted: Extras, cotangent: Any
+    ) -> TileGradients:
         found = kernel.exponentials(_block(tile, self.plan), _factors(tile))
-        return self._pull_from(found, tile, wanted, cotangent)
+        return self._vjp_from(found, tile, wanted, cotangent)
 
-    def _pull_from(self, found: Exponentials, tile: Tile, wanted: Extras, cotangent: Any) -> Pulled:
+    def _vjp_from(
+        self, found: Exponentials, tile: Tile, wanted: Extras, cotangent: Any
+    ) -> TileGradients:
         def call(probe: Sums, tile: Tile) -> tuple[Array, Any]:
             attached = attach(_block(tile, self.plan), found.frame, found.sums)
             return self.from_sums(tile, found.frame, jax.tree.map(jnp.add, attached, probe))
 
         probe = jax.tree.map(jnp.zeros_like, found.sums)
-        outputs, notes, of_extras, of_sums = differentiate(call, probe, tile, wanted, cotangent)
-        gradient = factor_gradient(_block(tile, self.plan), found, of_sums)
-        return Pulled(outputs, notes, of_extras, *gradient)
+        outputs, aux, d_extras, d_sums = differentiate(call, probe, tile, wanted, cotangent)
+        gradient = factor_gradient(_block(tile, self.plan), found, d_sums)
+        return TileGradients(outputs, aux, d_extras, *gradient)
 
 
 @dataclasses.dataclass(frozen=True)
 class _ByKernel(Work):
     portable: Statistics | Loss
-    kernel: Kernel
+    kernel: HeadKernel
 
     @property
     def axes(self) -> Axes:
         return self.portable.axes
 
     def __call__(self, tile: Tile) -> tuple[Any, Any]:
-        if tile.notes is not None:  # Only a second derivative comes back for the sums.
+        if tile.aux is not None:  # Only a second derivative comes back for the sums.
             return self.portable(tile)
         block = _block(tile, self.portable.plan)
         frame, sums = self.kernel.statistics(*lax.stop_gradient((block, _factors(tile))))
         return self.portable.from_sums(tile, frame, attach(block, frame, sums))
 
-    def pull(self, tile: Tile, wanted: Extras, cotangent: Any) -> Pulled:
-        unfactored = isinstance(self.portable, Loss) and not self.portable.factored
+    def vjp(self, tile: Tile, wanted: Extras, cotangent: Any) -> TileGradients:
+        unfactored = isinstance(self.portable, Loss) and not self.portable.scaled
         if unfactored or wanted.shared.temperature is not None:  # XLA has to form the logits.
-            return self.portable.pull(tile, wanted, cotangent)
+            return self.portable.vjp(tile, wanted, cotangent)
 
-        def by_kernel(tile: Tile, cotangent: Any) -> Pulled:
+        def by_kernel(tile: Tile, cotangent: Any) -> TileGradients:
             others = _with_bias(wanted, None)
-            pulled = self.portable.pull_by(self.kernel, tile, others, cotangent)
-            gradient = pulled.of_logits.astype(jnp.float32)
-            by_row = jnp.ones_like(gradient[:, :1]) if pulled.by_row is None else pulled.by_row
+            grads = self.portable.vjp_by(self.kernel, tile, others, cotangent)
+            gradient = grads.d_logits.astype(jnp.float32)
+            by_row = jnp.ones_like(gradient[:, :1]) if grads.by_row is None else grads.by_row
             if wanted.by_class.bias is not None:
-                of_bias = (gradient * by_row).sum(0, keepdims=True)
-                pulled = pulled._replace(of_extras=_with_bias(pulled.of_extras, of_bias))
-            return pulled._replace(by_row=by_row)
+                d_bias = (gradient * by_row).sum(0, keepdims=True)
+                grads = grads._replace(d_extras=_with_bias(grads.d_extras, d_bias))
+            return grads._replace(by_row=by_row)
 
         return _differentiated_plainly(by_kernel, self.portable, wanted)(tile, cotangent)
 
 
-def with_kernel(work: Statistics | Loss, kernel: Kernel | None) -> Work:
+def with_kernel(work: Statistics | Loss, kernel: HeadKernel | None) -> Work:
     return work if kernel is None else _ByKernel(work, kernel)
 
 
@@ -141,13 +149,13 @@ def _with_bias(extras: Extras, bias: Array | None) -> Extras:
 
 
 def _differentiated_plainly(
-    pull: Callable[[Tile, Any], Pulled], work: Work, wanted: Extras
-) -> Callable[[Tile, Any], Pulled]:
-    """`pull`, which gives a bfloat16 matrix and a factor for each row, with a plain twin."""
+    vjp: Callable[[Tile, Any], TileGradients], work: Work, wanted: Extras
+) -> Callable[[Tile, Any], TileGradients]:
+    """`vjp`, which gives a bfloat16 matrix and a factor for each row, with a plain twin."""
 
-    def plain(tile: Tile, cotangent: Any) -> Pulled:
-        pulled = Work.pull(work, tile, wanted, cotangent)
-        ones = jnp.ones_like(pulled.of_logits[:, :1])
-        return pulled._replace(of_logits=pulled.of_logits.astype(jnp.bfloat16), by_row=ones)
+    def plain(tile: Tile, cotangent: Any) -> TileGradients:
+        grads = Work.vjp(work, tile, wanted, cotangent)
+        ones = jnp.ones_like(grads.d_logits[:, :1])
+        return grads._replace(d_logits=grads.d_logits.astype(jnp.bfloat16), by_row=ones)
 
-    return differentiated_as(pull, plain)
+    return differentiated_as(vjp, plain)

@@ -1,4 +1,10 @@
-"""Computes a block's statistics by the fastest route, and gives them their derivative rule."""
+"""Computes a block's statistics with the chosen back end, and gives them their derivative rule.
+
+A back end returns values only. A `custom_vjp` around the identity then differentiates them as if
+`stats.block_sums` had computed them.
+
+`parts` is a number of equal ranges of classes, none of which crosses devices (see `Parts`).
+"""
 
 import dataclasses
 import functools
@@ -25,12 +31,12 @@ from jaxloss._sharding.layout import Parts, Shards, follow
 
 
 def aligned(block: Block) -> Block:
-    """The block with all its arrays laid out and typed as its values are."""
+    """The block with all its arrays sharded like its values and varying over the same axes."""
     return vary_alike(jax.tree.map(lambda x: follow(x, block.values), block))
 
 
 def by_autodiff(block: Block) -> tuple[Block, Frame, Sums]:
-    """As `summarise`, with no custom rule."""
+    """Like `summarise`, but in plain JAX with no custom derivative rule."""
     block, frame, _ = _measure(functools.partial(_two_passes, None), aligned(block))
     return block, frame, _definition(None, frame, block)
 
@@ -38,9 +44,9 @@ def by_autodiff(block: Block) -> tuple[Block, Frame, Sums]:
 def summarise(
     block: Block, implementation: str | None, shards: Shards | None
 ) -> tuple[Block, Frame, Sums]:
-    """The frame and the differentiable sums of an aligned block, found on `shards` if given.
+    """The frame and differentiable sums of an `aligned` block, computed on `shards` if given.
 
-    The block comes back too, as the one from which to form the softmax.
+    It also returns the block from which to compute the softmax (see `_revive`).
     """
     # XLA rejects a `shard_map` whose operands are all empty.
     shards = None if block.values.size == 0 else shards or shown_shards(block)
@@ -56,15 +62,16 @@ def summarise(
 
     route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
     block, frame, sums = _measure(route, block)
-    # The losses on probabilities have no other implementation that an error could name.
+    # The error for forward mode suggests another implementation, which only logits have.
     given = refusing_forward_mode(block) if block.form.kind == "logits" else block
     return block, frame, _with_vjp(parts, given, frame, sums)
 
 
 def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sums]:
-    """`summarise` on one device, for a block typed by `vary_alike`. A `frame` spares the search.
+    """`summarise` for a tile of the head, on one device. The block must come from `vary_alike`.
 
-    The gradient is not formed in slabs, which XLA would store before it rounds them for a product.
+    Passing a `frame` saves the search for the maximum. The gradient is not computed in slabs
+    (`xla_gpu.slabs`), because XLA would store those before it rounds them for a matmul.
     """
     frozen = lax.stop_gradient(block)
     frame, sums = in_xla(1, frozen) if frame is None else (frame, _definition(1, frame, frozen))
@@ -72,12 +79,12 @@ def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sum
 
 
 def attach(block: Block, frame: Frame, sums: Sums) -> Sums:
-    """`sums`, found elsewhere for a block on one device, with the derivative of the definition."""
+    """Gives `sums`, computed elsewhere for a block on one device, `block_sums`'s derivative."""
     return borrow_derivative(sums, functools.partial(_definition, 1), frame, vary_alike(block))
 
 
 def recall(block: Block, frame: Frame, sums: Sums) -> Sums:
-    """As `attach`, with the backward pass of `summarise`."""
+    """Like `attach`, but with the custom backward pass that `summarise` uses."""
     return _with_vjp(1, block, frame, sums)
 
 
@@ -88,7 +95,10 @@ def _measure(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
 
 
 def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
-    """Measures every row, and leaves dead only those that would spoil the gradient."""
+    """Computes the statistics of ignored rows too, because the softmax is returned for them.
+
+    The new row mask excludes only ignored rows that hold NaN, which would spoil the gradient.
+    """
     assert block.row_mask is not None
     everything = dataclasses.replace(block, row_mask=jnp.ones_like(block.row_mask))
     frame, sums = route(lax.stop_gradient(everything))
@@ -96,7 +106,7 @@ def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
     has_nan = jnp.isnan(sums.sum_exp_others) | jnp.isnan(sums.shifted_target)
     row_mask = block.row_mask | ~has_nan
     frame = frame._replace(shift=keep(row_mask, frame.shift), has_nan=has_nan)
-    # Two gradients reach the logits, and must be added before they are rounded.
+    # The gradients of the loss and of the softmax must be added before they are rounded.
     block = dataclasses.replace(stats.widened(block), row_mask=row_mask)
     return block, frame, jax.tree.map(lambda x: keep(row_mask, x), sums)
 
@@ -116,7 +126,10 @@ def in_xla(parts: Parts, block: Block) -> tuple[Frame, Sums]:
 
 
 def _two_passes(parts: Parts, block: Block) -> tuple[Frame, Sums]:
-    """Maximum, then sums. On a CPU, XLA reuses these exponentials for the gradient, in place."""
+    """Finds the maximum, then the sums.
+
+    On a CPU, XLA reuses these exponentials for the gradient, in place.
+    """
     frame = stats.find_frame(block)
     return frame, _definition(parts, frame, block)
 
@@ -132,7 +145,7 @@ def _with_vjp(parts: Parts, block: Block, frame: Frame, sums: Sums) -> Sums:
 
 
 def _forward(parts: Parts, block: Block, frame: Frame, sums: Sums) -> tuple[Sums, Any]:
-    # Second derivatives differentiate this rule, where the sums would look constant.
+    # A second derivative differentiates this rule, and must not see the sums as constants.
     sums = borrow_derivative(sums, functools.partial(_definition, parts), frame, block)
     return mapped_alike(sums, (block, frame)), (block, frame)
 
@@ -154,7 +167,7 @@ def _pull_back(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Blo
 def _values_gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
     values = _pull_back(parts, block, frame, cotangent).values
     if cotangent.sum_exp_others is None and cotangent.shifted_target is not None:
-        # With no normaliser, the NaN of an invalid row would reach one entry at most.
+        # Probabilities have no softmax to carry an invalid row's NaN to all of its entries.
         return poison(values, jnp.isnan(cotangent.shifted_target))
     return values
 

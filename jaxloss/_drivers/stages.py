@@ -1,4 +1,4 @@
-"""The stages on either side of the statistics, which the dense losses and the fused head share."""
+"""The steps before and after the row statistics, shared by the dense losses and the fused head."""
 
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from jaxloss._sharding.layout import follow, mesh_of, place, whole
 
 
 class Canonical(NamedTuple):
+    """A call's inputs, with labels and masks as `Targets` and options in the compute type."""
+
     values: Array
     targets: Targets
     class_weights: Array | None
@@ -28,7 +30,7 @@ class Canonical(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Facts about a range of classes, shaped to broadcast against its logits."""
+    """A description of a block's columns, shaped to broadcast against its logits."""
 
     first: Array  # The class in its first column.
     class_mask: Array | None
@@ -59,7 +61,7 @@ def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
 
 
 def describe_columns(column: Array, axis: int, class_weights: Array | None, plan: Plan) -> Columns:
-    """This shard's columns, which `column` numbers from 0 along `axis`."""
+    """Describes this shard's columns. `column` counts 0, 1, 2, ... along `axis`."""
     width = column.shape[axis]
     first = shard_start(width, plan.vocab_axes)
     padded = plan.classes != width * bound_size(plan.vocab_axes)
@@ -75,7 +77,7 @@ def describe_columns(column: Array, axis: int, class_weights: Array | None, plan
 
 
 def scale_of(scalars: Scalars, plan: Plan, dtype: Any) -> Array | None:
-    """What turns a score into a final logit."""
+    """The scale, `softcap / temperature`, or None if the call has neither."""
     if plan.softcap is None and scalars.temperature is None:
         return None
     scale = jnp.asarray(plan.softcap or 1, compute_type(dtype))
@@ -90,7 +92,7 @@ def merge_rows(
     plan: Plan,
     stacked: bool = False,
 ) -> tuple[Frame, Sums]:
-    """`merge`, over the shards of the classes."""
+    """The statistics of whole rows, from those of the class shards. See `merge`."""
     scale = scale_of(scalars, plan, frame.shift.dtype)
     return merge(frame, sums, scale, first, plan.vocab_axes, steep=plan.steep, stacked=stacked)
 
@@ -114,7 +116,7 @@ def make_block(
 
 
 def finish(frame: Frame, sums: Sums, targets: Targets, scalars: Scalars, plan: Plan) -> Objective:
-    """The objective of whole rows."""
+    """Evaluates the unweighted loss from the statistics of whole rows."""
     # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
     shift, scale = keep(targets.row_mask, frame.shift), scale_of(scalars, plan, frame.shift.dtype)
     row = objective(sums, shift, scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
@@ -127,7 +129,10 @@ def weighted(x: Array, targets: Targets) -> Array:
 
 
 def to_rows(loss: Array, mass: Array | None, targets: Targets) -> Rows:
-    """Adds each row's share of the mean's denominator, which with class weights has its `mass`."""
+    """Pairs the loss with each row's share of the mean's denominator.
+
+    The share is the row's weight, times `mass`, the class weight of its label, if that is given.
+    """
     weight = weighted(jnp.ones_like(targets.row_mask, loss.dtype), targets)
     share = weight if mass is None else weighted(mass, targets)
     if targets.weights is None:
@@ -138,7 +143,7 @@ def to_rows(loss: Array, mass: Array | None, targets: Targets) -> Rows:
 
 
 def weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool) -> Rows:
-    """The rows' results, with the class axis still at size 1."""
+    """Weights each row's loss and metrics. Bad rows get NaN. The class axis stays at size 1."""
     bad = targets.invalid | (targets.row_mask & row.all_masked & row.has_terms)
     rows = to_rows(
         weighted(poison(row.loss, bad), targets), row.mass if by_class else None, targets

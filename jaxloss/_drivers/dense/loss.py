@@ -61,14 +61,14 @@ def _canonical(inputs: Inputs, plan: Plan) -> Canonical:
 
 
 def begin(inputs: Inputs, plan: Plan) -> tuple[Canonical, Block]:
-    """All that comes before the statistics."""
+    """The steps before the statistics: canonicalises the inputs and builds their block."""
     values, targets, class_weights, scalars = canonical = _canonical(inputs, plan)
     columns = describe_columns(stats.columns(values, plan.axis), plan.axis, class_weights, plan)
     return canonical, aligned(make_block(values, targets, columns, scalars, plan))
 
 
 def conclude(inputs: Canonical, block: Block, frame: Frame, sums: Sums, plan: Plan) -> Result:
-    """All that comes after the statistics of whole rows."""
+    """The steps after the statistics of whole rows: the loss, the softmax and the metrics."""
     values, targets, _, scalars = inputs
     row = finish(frame, sums, targets, scalars, plan)
     loss, metrics = _reduce(row, frame, inputs, plan)
@@ -98,7 +98,7 @@ def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Ar
 
 
 def _without_classes(inputs: Canonical, plan: Plan) -> Result:
-    """Soft labels over no classes: every sum is empty."""
+    """The result for soft labels over zero classes, where every sum is empty."""
     values, targets = inputs.values, inputs.targets
     zero = values.sum(plan.axis, dtype=compute_type(values.dtype), keepdims=True)
     row = Objective(zero, zero, zero, zero, zero != 0, zero != 0)

@@ -1,9 +1,9 @@
-"""A sum or a mean on logits whose forward pass writes the gradient, so that they are read once.
+"""A summed or mean loss whose forward pass also writes the gradient, so the logits are read once.
 
-That gradient is for a cotangent of 1. Scaling it afterwards would round it twice, and a float16
-one would have underflowed. So the backward pass uses it only if the cotangent is the constant 1,
-as under `jax.grad`. Otherwise nothing reads it, and a `jit` around `grad` builds the kernel
-without it.
+That gradient, called `early` below, is for a cotangent of 1. Scaling it afterwards would round it
+twice, and in float16 it would already have underflowed. So the backward pass uses it only if the
+cotangent is the constant 1, as under `jax.grad`. Otherwise nothing reads it, and under a `jit`
+around `grad`, dead-code elimination builds the kernel without it.
 """
 
 import functools
@@ -35,11 +35,11 @@ from jaxloss._sharding.layout import mesh_of, on_mesh
 
 
 class _Others(NamedTuple):
-    """What the kernel needs of a row, beside its block, to differentiate its loss."""
+    """What the kernel needs, other than the block, to differentiate a row's loss."""
 
     invalid: Array
     weights: Array | None
-    mass: Array | None
+    mass: Array | None  # The class weight of the label.
     scalars: Scalars
     factor: Array  # The derivative of the result in each row's weighted loss.
 
@@ -110,6 +110,7 @@ def _others(inputs: Canonical, block: Block, plan: Plan) -> _Others:
 
 
 def _loss_vjp(plan: Plan, shift: Array, sums: Sums, row: RowInputs) -> Sums:
+    """The cotangents of a row's sums, for a cotangent of 1 on the result. Runs in the kernel."""
     invalid, weights, mass, scalars, factor = row.others
     targets, frame = (
         Targets(None, None, row.row_mask, invalid, weights),
@@ -145,5 +146,6 @@ def _pull_back(
         late = gradient.values
         summed = sum_as(early, late)
         values = on_cuda(plan.implementation, lambda: summed, lambda: late)
-        # The kernel's gradient, with the derivative of XLA's, which only a Hessian then computes.
+        # Return the kernel's gradient with the derivative of XLA's, which then runs only for a
+        # second derivative.
         return gradient._replace(values=borrow_derivative(values, lambda x: x, late))

@@ -1,8 +1,8 @@
-"""The statistics of a global block, measured shard by shard in a `shard_map`.
+"""The statistics of a global block, computed shard by shard in a `shard_map`.
 
-Only values come from here. Their derivative is taken on the global block, where it is
-elementwise. So the gradient lies as the logits do, even if they are whole on each device or
-split unevenly, and is never gathered to get there.
+Only values are computed here. Their derivative is taken on the global block, where it is
+elementwise. So the gradient is sharded like the logits, even if they are replicated or split
+unevenly, and is never gathered to get there.
 """
 
 import dataclasses
@@ -37,13 +37,13 @@ from jaxloss._sharding.layout import (
 
 
 def shown_shards(block: Block) -> Shards | None:
-    """The shards that the block's type shows, if it splits the classes and hides nothing."""
+    """The sharding in the block's type, if it splits the classes and XLA can add no other split."""
     mesh, layout = mesh_of(block.values), shown_layout(block.values)
     return Shards(mesh, layout) if layout[block.form.axis] and hidden_shards(mesh) == 1 else None
 
 
 def split_classes(x: Array, axis: int, shards: Shards) -> Array:
-    """`x` with its classes on their shards, if they divide. Its rows stay as they lie."""
+    """Shards the classes of `x`, if they divide evenly. The rows keep their sharding."""
     mesh, vocab_axes, shown = shards.mesh, shards.layout[axis], shown_layout(x)
     if not vocab_axes or x.size == 0 or x.shape[axis] % count_shards(mesh, vocab_axes):
         return x
@@ -53,6 +53,7 @@ def split_classes(x: Array, axis: int, shards: Shards) -> Array:
 
 
 def count_parts(block: Block, shards: Shards | None = None) -> Parts:
+    """A number of equal ranges of classes that no sharding can cut, or None. See `Parts`."""
     x, axis = block.values, block.form.axis
     shards = shards or Shards(mesh_of(x), shown_layout(x))
     auto = axes_of(shards.mesh, AxisType.Auto)
@@ -72,7 +73,10 @@ def measure(route: Route, shards: Shards, block: Block) -> tuple[Frame, Sums]:
 
 
 def measure_parts(route: Route, parts: int, block: Block) -> tuple[Frame, Sums]:
-    """`measure` for a hidden layout: the parts lie along a new axis, which the compiler places."""
+    """Like `measure`, for a sharding that the types do not show.
+
+    The ranges of classes are stacked along a new axis, which the compiler is left to shard.
+    """
     axis, classes = block.form.axis, block.values.shape[block.form.axis]
     axes = jax.tree.map(lambda x: axis if x.ndim and x.shape[axis] == classes else None, block)
     folded = jax.tree.map(lambda x, at: x if at is None else fold(x, at, parts), block, axes)
@@ -96,7 +100,7 @@ def _from_class(route: Route, first: Array, block: Block) -> tuple[Frame, Sums]:
 
 
 def _as_a_whole(block: Block, merged: tuple[Frame, Sums]) -> tuple[Frame, Sums]:
-    """Merged statistics, typed as if a route had found them for all of `block` at once."""
+    """Merged statistics, typed as if one back end had computed them for all of `block`."""
     _, (frame, sums) = vary_alike((block, jax.tree.map(lambda x: follow(x, block.values), merged)))
     frame = frame if block.label is None else frame._replace(target=block.label)
     if frame.target is not None:  # The block may itself be a shard, with the label in another.
@@ -108,7 +112,7 @@ def _as_a_whole(block: Block, merged: tuple[Frame, Sums]) -> tuple[Frame, Sums]:
 def _sealed(on_shard: Route, shards: Shards, vocab_axes: Axes) -> Route:
     """`on_shard` in a `shard_map`, with a `vmap` rule of its own.
 
-    The rule also hides it from `checkify`, which fails on a `shard_map` under `jax.set_mesh`.
+    `custom_vmap` also hides it from `checkify`, which fails on a `shard_map` under `jax.set_mesh`.
     """
     mesh, layout = shards.mesh, shards.layout
 
@@ -143,7 +147,7 @@ def _sealed(on_shard: Route, shards: Shards, vocab_axes: Axes) -> Route:
 
 
 def _padded(block: Block, count: int, mesh: AnyMesh) -> Block:
-    """The block with as much more padding as makes its classes divide by `count`."""
+    """The block, padded until its number of classes is a multiple of `count`."""
     axis, shape = block.form.axis, block.values.shape
     if shape[axis] % count == 0:
         return block
@@ -151,7 +155,8 @@ def _padded(block: Block, count: int, mesh: AnyMesh) -> Block:
     if class_mask is None:
         class_mask = jnp.ones([size if i == axis else 1 for i, size in enumerate(shape)], bool)
 
-    # Split tables would lead the compiler to split the gradient of whole logits, and gather it.
+    # Keep the per-class arrays replicated. If they were split, the compiler would split the
+    # gradient of replicated logits too, and then gather it.
     tables = {"class_weights": block.class_weights, "real": class_mask}
     tables = jax.tree.map(lambda x: constrain(x, {axis: ()}, mesh), tables)
     wide = {"values": block.values, "soft": block.soft, **tables}

@@ -1,1 +1,1 @@
-"""The driver for the fused head, which forms the logits one tile at a time."""
+"""The driver for the fused head, which computes the logits one tile at a time."""

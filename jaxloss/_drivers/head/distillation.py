@@ -1,4 +1,4 @@
-"""The divergence between a teacher's and a student's head, without the logits of either."""
+"""The divergence between a teacher's head and a student's, computed one tile at a time."""
 
 import dataclasses
 from typing import Any

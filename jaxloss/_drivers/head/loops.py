@@ -1,7 +1,8 @@
 """One pass over the tiles of the logits, with or without gradients.
 
-The outer loop cuts the classes into strips, so that a strip's gradient is finished in float32
-before it is rounded. The inner loop takes chunks of the kept tokens, and stops when they run out.
+The outer loop cuts the classes into *strips*, so that a strip's weight gradient is complete in
+float32 before it is rounded. The inner loop packs the tokens that count into *chunks*, and stops
+after the last of them. A tile is one chunk by one strip.
 """
 
 from collections.abc import Callable
@@ -26,8 +27,8 @@ class Masks(NamedTuple):
 
 
 class _Gradients(NamedTuple):
-    by_token: Any  # Of the first hidden states and of the extras.
-    by_class: Any  # Of the first weight and of the extras.
+    by_token: Any  # For `hidden[0]` and `extras.by_token`.
+    by_class: Any  # For `weight[0]` and `extras.by_class`.
     shared: Any
 
 
@@ -40,11 +41,11 @@ def run_pass(
     cotangent: Any = None,
     aux: Any = None,
 ) -> tuple[Any, Any, Operands | None]:
-    """Outputs and notes, with a leading axis of strips and 0 for skipped tokens; and gradients.
+    """Returns outputs, aux and gradients. The first two are [strips, tokens, 1], 0 if ignored.
 
-    Those are formed where `wanted` is not None. They are in the compute type, but for the weight's
-    if there are several strips. `cotangent` and `aux` are as an earlier pass returned them, for
-    the same strips or for whole rows.
+    Gradients are computed for the leaves of `wanted` that are not None. They are in the compute
+    type, except that with several strips the weight's is in the weight's type. `cotangent` and
+    `aux` are shaped like an earlier pass's results, for the same strips or for whole rows.
     """
     operands, masks = _vary(operands, masks, work.axes)
     width, axis = tiling.classes, tiling.matmuls[0].class_axis
@@ -92,7 +93,7 @@ def run_pass(
 
 
 def _vary(operands: Operands, masks: Masks, axes: Axes) -> tuple[Operands, Masks]:
-    """Types the inputs so that a loop has collectives over `axes` only."""
+    """Marks the inputs as varying over mesh axes, so that loops need collectives only on `axes`."""
     hidden, weight, (by_token, by_class, shared) = operands
     by_row = (by_token, shared, masks.row_mask)
     everything = vary_alike((hidden, weight, by_class, masks.class_mask, by_row))
@@ -107,7 +108,10 @@ def _regroup(operands: Operands) -> _Gradients:
 
 
 def _chunk_rows(row_mask: Array, size: int) -> tuple[Array, Array]:
-    """The kept tokens' rows in chunks, filled up with rows out of range; and the chunks in use."""
+    """Packs the indices of the rows that count into chunks, and counts the chunks in use.
+
+    Out-of-range indices pad the chunks, so gathers read 0 there and scatters are dropped.
+    """
     tokens, count = row_mask.shape[0], row_mask.sum(dtype=jnp.int32)
     chunks = (tokens + size - 1) // size
     position = jnp.arange(chunks * size, dtype=jnp.int32)
@@ -119,7 +123,10 @@ def _chunk_rows(row_mask: Array, size: int) -> tuple[Array, Array]:
 def _cut_strip(
     operands: Operands, class_mask: Array | None, tiling: Tiling, first: Array, fresh: Array
 ) -> tuple[Operands, Array | None]:
-    """The operands of the columns from `first`, of which those before `fresh` are not real."""
+    """The operands and class mask of the strip that starts at column `first`.
+
+    Columns before `fresh` belong to the previous strip, and are masked like padding.
+    """
     width = tiling.classes
 
     def cut(x: Array, axis: int = 1) -> Array:
@@ -158,7 +165,7 @@ def _over_tokens(
     seeds: Any,
     total: _Gradients,
 ) -> tuple[Any, _Gradients]:
-    """The outputs and notes of one strip, and `total` with its gradients added."""
+    """The outputs and aux of one strip, and `total` with the strip's gradients added."""
     tokens, (all_rows, count) = operands.hidden[0].shape[0], chunks
 
     @jax.jit  # Traced once, for the types of the results and for the loop.
@@ -176,7 +183,7 @@ def _over_tokens(
         cotangent, aux = take(seeds)
         tile = Tile(logits, extras, class_mask, (hidden[0], operands.weight[0]), aux)
         if wanted is None:
-            # Through the forward rules inside, which a second derivative can differentiate.
+            # `jax.vjp` runs the custom forward rules inside, which a second derivative needs.
             outputs, _, aux = jax.vjp(lambda z: work(tile._replace(logits=z)), logits, has_aux=True)
             return (outputs, aux), _Gradients(None, None, None)
         grads = work.vjp(tile, wanted.extras, cotangent)
@@ -198,26 +205,29 @@ def _over_tokens(
 
     found = jax.eval_shape(visit, all_rows[0])[0]
     found = jax.tree.map(lambda x: zeros_as(x, (tokens, 1), count), found)
-    # Under `vmap`, a loop of mapped length would copy all its state at each step, and a mapped
-    # `cond` the weight for each example. So all examples take as many chunks as the longest.
+    # Under `vmap`, a loop with a mapped trip count would copy all its state at each step, and a
+    # mapped `cond` would copy the weight for each example. So all examples run as many chunks as
+    # the longest.
     longest = largest_over_examples(count)
     if tiling.runs_ahead:
         state = _run_ahead(step, longest, len(all_rows), (found, total))
     else:
         state = lax.fori_loop(jnp.zeros_like(longest), longest, step, (found, total))
     found, total = refusing_reverse_mode(state)
-    # An empty chunk gives zeros only if the parameters are finite. With +0, XLA would reuse the
-    # zeros that the sums start from, and so hold a second array of the weight's size.
+    # A chunk of only padding gives zeros only if the parameters are finite, so select zeros if no
+    # token counts. With +0 in place of -0, XLA would reuse the zeros that the accumulators start
+    # from, and so hold a second array of the weight's size.
     summed = jax.tree.map(lambda x: keep(count > 0, x, -0.0), total[1:])
     return found, _Gradients(total.by_token, *summed)
 
 
 def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state: Any) -> Any:
-    """`step` for the first chunk, and for the others before `count`.
+    """Runs `step` on the first chunk, and then on the others below `count`, out of `most`.
 
-    A GPU's host waits for the condition of a loop, last of all when no work is left to hide that.
-    XLA can count these loops instead. It unrolls the first, and then neither writes nor reads the
-    zeros that the sums start from. The bounds are traced, since a `scan` may lose derivative rules.
+    On a GPU the host waits for a while loop's condition, and no work is left to hide the last wait.
+    These loops avoid that, because XLA can infer their trip counts. It unrolls the first, and then
+    neither writes nor reads the zeros that the accumulators start from. The bounds are traced
+    because constant ones would give a `scan`, which may lose derivative rules (see `_jax.borrow`).
     """
     zero = jnp.zeros_like(count)
 

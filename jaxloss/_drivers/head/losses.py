@@ -1,4 +1,7 @@
-"""Cross entropy on one shard of the fused head: what comes before and after the tiles."""
+"""Cross entropy on one shard of the fused head: the steps around the loop over tiles.
+
+Each loss returns a pair for `run_head`: results for each token, and totals.
+"""
 
 from jax import Array, lax
 
@@ -41,7 +44,7 @@ def log_probs(shard: Shard) -> tuple[tuple[Array, Array | None], None]:
 
 
 def _recomputed(shard: Shard) -> tuple[Frame, Sums, Objective]:
-    """The statistics and the objective of whole rows, from those of strips and shards."""
+    """The statistics and objective of whole rows, merged from those of strips and shards."""
     plan, scalars = shard.plan, shard.scalars
     sums, frame = shard.run(with_kernel(Statistics(plan), shard.kernel), whole_rows=False)
     frame, sums = merge_rows(lax.stop_gradient(frame), sums, 0, scalars, plan, stacked=True)
@@ -49,6 +52,7 @@ def _recomputed(shard: Shard) -> tuple[Frame, Sums, Objective]:
 
 
 def _label_weight(shard: Shard) -> Array:
+    """The class weight of each token's label, from whichever shard holds that class."""
     number, _, class_weights = shard.operands.extras.by_class
     label, axes = shard.targets.label, shard.plan.vocab_axes
     assert label is not None

@@ -1,4 +1,4 @@
-"""The matrix products that make and consume a tile of logits."""
+"""The head's three matmuls: one for a tile of logits and two for its gradients."""
 
 import dataclasses
 import functools
@@ -15,12 +15,13 @@ from jaxloss._sharding.axes import vary_alike
 
 @dataclasses.dataclass(frozen=True)
 class Matmuls:
-    """How one weight matrix meets its hidden states."""
+    """The layout, types and precision of the matmuls with one weight matrix."""
 
     class_axis: int
     dtype: np.dtype  # Of the operands.
     logits_dtype: np.dtype
-    precision: Any  # Never None, which would take the default of whoever traces a rule later.
+    # Never None, which would pick up the default in force when a derivative rule is traced later.
+    precision: Any
 
     @property
     def compute_dtype(self) -> np.dtype:
@@ -33,12 +34,15 @@ class Matmuls:
         logits = self._dot(hidden, 1, weight, 1 - self.class_axis, stored).astype(wide)
         if self.logits_dtype.itemsize >= wide.itemsize:
             return logits
-        # XLA drops a cast down and up again on a GPU, and may do so in one pass and not the other.
+        # On a GPU, XLA may remove a cast down and back up, and do so in only one of two passes.
         rounded = jnp.finfo(self.logits_dtype)
         return lax.reduce_precision(logits, rounded.nexp, rounded.nmant)
 
     def blank(self, hidden: Array, weight: Array) -> Array:
-        """Zeros of the logits' type. XLA drops an unused product too, but not under `checkify`."""
+        """Zeros that stand in for logits which nothing reads.
+
+        XLA would remove an unused matmul by itself, but not under `checkify`.
+        """
         shape = hidden.shape[0], weight.shape[self.class_axis]
         return vary_alike(jnp.zeros(shape, self.compute_dtype), (hidden, weight))
 
@@ -50,18 +54,19 @@ class Matmuls:
         by_row: Array | None,
         wanted: tuple[bool, bool],
     ) -> tuple[Array | None, Array | None]:
-        """The wanted gradients in `hidden` and `weight`, from `by_row * gradient` in the logits."""
+        """`d_hidden` and `d_weight` where `wanted`, given `d_logits = by_row * gradient`."""
         if self.dtype != np.float16:
             return self._pull_back(wanted, by_row, hidden, weight, gradient)
 
         def scaled(hidden: Array, weight: Array, gradient: Array) -> Any:
-            # Whatever the loss scale, the largest entry is brought near the top of the range.
+            # float16 has a narrow range. Whatever the loss scale, a power of two brings the largest
+            # entry to just under 2**15. The limit of -120 keeps that power a normal float32.
             power = jnp.maximum(jnp.frexp(jnp.abs(gradient).max())[1] - 15, -120)
             undo = jnp.ldexp(jnp.ones((), gradient.dtype), power)
             found = self._pull_back(wanted, None, hidden, weight, gradient / undo)
             return jax.tree.map(lambda x: x * undo, found)
 
-        # That scale would overflow a tangent.
+        # That scaling would overflow a tangent, so derivatives use unscaled float32 matmuls.
         wide = dataclasses.replace(self, dtype=compute_type(self.dtype))
         twin = functools.partial(wide._pull_back, wanted, None)
         return differentiated_as(scaled, twin)(hidden, weight, gradient)
@@ -85,8 +90,9 @@ class Matmuls:
         return d_hidden, d_weight
 
     def _dot(self, a: Array, over_a: int, b: Array, over_b: int, result: np.dtype) -> Array:
-        # Not `dot_general`, which quantisation libraries replace while a model runs. Their version
-        # would reach only the matmuls traced just then, and stay in the cache for later calls.
+        # This avoids `lax.dot_general`, which quantisation libraries replace while a model runs.
+        # Their version would reach only the matmuls traced just then, and would stay in the cache
+        # for later calls.
         a, b = a.astype(self.dtype), b.astype(self.dtype)
         if result == np.float64:  # A GPU would multiply in the operands' type, and then widen.
             a, b = a.astype(result), b.astype(result)

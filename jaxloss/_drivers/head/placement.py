@@ -31,10 +31,12 @@ from jaxloss._sharding.layout import (
 
 
 class Placement(NamedTuple):
+    """The mesh axes that split the tokens and the classes."""
+
     mesh: AnyMesh
-    tokens: Layout  # Of the batch dimensions, or if `flattened` of the one that replaces them.
+    tokens: Layout  # For each batch dimension, or for the single one if `flattened`.
     classes: Axes
-    flattened: bool
+    flattened: bool  # The batch dimensions are merged into one before the tokens are split.
 
 
 def choose_placement(
@@ -46,9 +48,11 @@ def choose_placement(
     *,
     asked: bool,
 ) -> Placement | None:
-    """Follows the named axes, else the types; and gives the tokens any Auto axes that are left.
+    """Chooses how to split the head over `mesh`, or returns None if it gets no `shard_map`.
 
-    `weight_axes` split the classes in the weight's type. `asked` says that the caller gave `mesh`.
+    Axes that the caller named come first, then those in the arrays' types. Any Auto axes left over
+    split the tokens. `weight_axes` are the axes that split the classes in the weight's type, and
+    `asked` says that the caller passed `mesh`.
     """
     if mesh.empty:
         if hidden_shards(mesh) > 1 and isinstance(hidden, jax.core.Tracer):
@@ -89,7 +93,7 @@ def choose_placement(
     if flattened and not any(tokens):
         tokens = [added]
     elif flattened:
-        flattened = False  # Explicit axes hold the rows in place, so the others stay idle.
+        flattened = False  # Explicit axes already split the rows, so the others stay unused.
     else:
         tokens[0] += added
     if not any(tokens) and not vocab_axes and hidden_shards(mesh) == 1:
@@ -110,10 +114,10 @@ def on_shards(
     operands: Operands,
     class_axes: tuple[int, ...],
 ) -> tuple[Any, Any]:
-    """`function(operands, vocab_axes, batch_axes)` on each shard, with its tokens in one dimension.
+    """Calls `function(operands, vocab_axes, batch_axes)` on each shard, with the batch flattened.
 
-    It returns a tree with an entry for each token, which gets the batch shape back, and totals.
-    Classes are padded with zeros until they divide, and so are the tokens' inputs.
+    It returns a pair: results for each token, which get the batch shape back here, and totals.
+    Classes and tokens are padded with zeros until they divide evenly over their shards.
     """
     leader = operands.hidden[0]
     batch = leader.shape[:-1]

@@ -34,6 +34,8 @@ class Arrays(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class HeadPlan:
+    """The head's static options, beyond those in `Plan`."""
+
     matmuls: tuple[Matmuls, ...]
     chunk_size: int | None
     lean: bool
@@ -73,7 +75,7 @@ class Shard:
         return tokens, features, self.operands.weight[0].shape[self.head.matmuls[0].class_axis]
 
     def run(self, work: Work, *, whole_rows: bool) -> tuple[Any, Any]:
-        """The outputs and notes of `work`; only their sum, on the `"fast"` schedule."""
+        """Returns the outputs and aux of `work`. The "fast" schedule sums the outputs."""
         masks, matmuls = Masks(self.targets.row_mask, self.class_mask), self.head.matmuls
         if self.choice.schedule == "unfused":
             return schedules.at_once(work, matmuls, self.operands, masks)
@@ -102,7 +104,10 @@ def run_head(
     plan: Plan,
     head: HeadPlan,
 ) -> tuple[Any, Any]:
-    """What `on_shard` returns: results for each token, which get the batch shape, and totals."""
+    """Runs `on_shard` on each device's `Shard`.
+
+    It returns a pair: results for each token, which get the batch shape back here, and totals.
+    """
     placement, axes = head.placement, tuple(matmul.class_axis for matmul in head.matmuls)
     mesh = mesh_of((arrays, inputs)) if placement is None else placement.mesh
     width, dtype = arrays.weight[0].shape[axes[0]], head.matmuls[0].compute_dtype
@@ -129,7 +134,7 @@ def run_head(
 
     with on_mesh(mesh):
         hidden = tuple(place(x, shown_layout(x), mesh) for x in arrays.hidden)
-        # Only its shape, layout and type are used, and the products decide the last.
+        # This stands in for the logits. Only its shape, layout and type are used.
         leader = hidden[0].astype(dtype)
         _, targets, class_weights, scalars = canonicalise(inputs._replace(values=leader), plan)
         column = lax.broadcasted_iota(jnp.int32, (1, width), 1)

@@ -1,4 +1,8 @@
-"""The ways to run a loss over logits that never exist whole, with their derivative rules."""
+"""The schedules that run a `Work` over the tiles of the logits, with their derivative rules.
+
+"fast" computes the gradients in the forward pass, and scales them in the backward pass. "lean"
+recomputes the logits in the backward pass. "unfused" (`at_once`) uses one tile and autodiff.
+"""
 
 import functools
 from typing import Any
@@ -20,11 +24,11 @@ from jaxloss._math.stats import keep
 from jaxloss._sharding.axes import share_cotangent, sum_as, zeros_as
 from jaxloss._sharding.layout import pad_to
 
-_FEATURE_ALIGNMENT = 8
+_FEATURE_ALIGNMENT = 8  # The features are padded to a multiple of this, for the tensor cores.
 
 
 def at_once(work: Work, matmuls: tuple[Matmuls, ...], operands: Operands, masks: Masks) -> Any:
-    """As `lean`, in one tile and with no custom rule."""
+    """The same results as `lean`, from a single tile and with no custom derivative rule."""
     factors = [
         (keep(masks.row_mask, hidden), scrub(weight, masks.class_mask, matmul.class_axis))
         for matmul, hidden, weight in zip(matmuls, operands.hidden, operands.weight, strict=True)
@@ -35,26 +39,26 @@ def at_once(work: Work, matmuls: tuple[Matmuls, ...], operands: Operands, masks:
 
 
 def lean(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
-    """The outputs and notes, [strips, tokens, 1]. The backward pass forms the logits again."""
+    """The outputs and aux, as [strips, tokens, 1]. The backward pass recomputes the logits."""
     sizes = vmap_axis_sizes(work.axes)
     return _lean(sizes, work, tiling, *_arguments(tiling, operands, masks))
 
 
 def fast(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
-    """The sum of the one output, and the notes. The forward pass forms the gradients too.
+    """The sum of `work`'s single output, and the aux. The forward pass computes the gradients.
 
-    It forms them for a cotangent of 1 on every shard of the classes, and the collectives of `work`
-    mix those. So the backward pass can scale them only by a cotangent that all shards have.
+    It computes them for a cotangent of 1 on every class shard, and the collectives of `work` mix
+    those. So the backward pass can scale them only by a cotangent that is equal on all shards.
     """
     sizes = vmap_axis_sizes(work.axes)
     total, aux = _fast(sizes, work, tiling, *_arguments(tiling, operands, masks))
-    if sizes:  # The notes are equal on all shards, which `vmap` no longer knows.
+    if sizes:  # The aux is equal on all shards, but `vmap` has lost track of that.
         aux = lax.pmax(lax.stop_gradient(aux), tuple(dict(sizes)))
     return share_cotangent(total, work.axes), aux
 
 
 def _arguments(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks, Any]:
-    """The padded operands and masks, and the same with no padding for tiles that need none."""
+    """The padded operands and masks, and the unpadded pair for `tiling.alone` if that is set."""
     given = tiling.alone and lax.stop_gradient((operands, masks))
     operands, masks = _align(tiling, operands, masks)
     return refusing_forward_mode(operands), masks, given
@@ -76,12 +80,12 @@ def _pass(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
 def _evaluate(
     sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any
 ) -> Any:
-    """The outputs and notes alone."""
+    """The outputs and aux, with no gradients. `given` is the unpadded pair from `_arguments`."""
     return _pass(sizes, work, tiling.alone or tiling, *(given or (operands, masks)))[:2]
 
 
 def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks]:
-    """Pads the features and the classes for the matrix units."""
+    """Pads the features and the classes to sizes that suit the tensor cores."""
     hidden, weights, extras = operands
     classes = weights[0].shape[tiling.matmuls[0].class_axis]
     multiple = max(tiling.classes, classes)  # Several strips overlap, and need no padding.
@@ -122,7 +126,7 @@ def _lean_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any)
         found = run_pass(work, tiling, operands, masks, aux=aux)[0]
         return jax.tree.map(lambda x: x.sum(0, keepdims=True), found)
 
-    if given:  # A second derivative would store the logits of the larger tiles.
+    if given:  # Otherwise a second derivative would store the logits of the larger tiles.
         outputs = borrow_derivative(outputs, in_strips, operands, masks, aux)
     return (outputs, aux), (operands, masks, save_flags(wanted, operands), aux)
 
@@ -153,7 +157,7 @@ def _fast_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any)
     operands, masks, _, wanted = _unwrap(*arguments)
     outputs, aux, gradients = _pass(sizes, work, tiling, operands, masks, wanted)
     total = outputs.sum()
-    # They stay unrounded until the cotangent, which holds any loss scale, has multiplied them.
+    # The gradients stay unrounded until multiplied by the cotangent, which holds any loss scale.
     types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), ()), operands)
     return (total, aux), (save_wanted(gradients, operands, total), types, masks)
 
@@ -167,7 +171,7 @@ def _fast_backward(
 
 
 def _scaled(gradients: Operands, factor: Array, masks: Masks, tiling: Tiling) -> Operands:
-    """`factor * gradients`, which stay 0 for ignored tokens and padding at an infinite factor."""
+    """`factor * gradients`. Ignored tokens and padding stay 0 even if the factor is infinite."""
     hidden, weight, (by_token, by_class, shared) = gradients
     factor = keep(masks.row_mask.any(), factor)
     for_tokens, for_classes = keep(masks.row_mask, factor), keep(masks.class_mask, factor)

@@ -1,4 +1,4 @@
-"""What a loop hands to a loss for each tile of logits, and what it wants back."""
+"""The interface between the head's loops and a loss: a `Tile` of logits, and the `Work` on it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jaxloss._sharding.axes import Axes
 
 
 class Extras(NamedTuple):
-    """The inputs of a loss beside the logits: pytrees that a loop cuts to each tile."""
+    """A loss's inputs other than the logits, as pytrees that the loops slice for each tile."""
 
     by_token: Any  # Leaves [tokens, 1].
     by_class: Any  # Leaves [1, classes].
@@ -29,13 +29,16 @@ class Operands(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Rows that only fill a chunk have 0 for their logits and their extras."""
+    """The logits and extras for a chunk of tokens and a strip of classes.
+
+    Rows that only pad the chunk have 0 for their logits and their extras.
+    """
 
     logits: tuple[Array, ...]
     extras: Extras
-    class_mask: Array | None  # Other columns are padding, or belong to another tile.
+    class_mask: Array | None  # False for padding and for columns that belong to another tile.
     factors: tuple[Array, Array]  # The hidden states and the weight of the first logits.
-    aux: Any = None  # On a second visit, those of the first.
+    aux: Any = None  # When a tile is recomputed, the aux of the forward pass.
 
 
 class TileGradients(NamedTuple):
@@ -43,12 +46,12 @@ class TileGradients(NamedTuple):
     aux: Any
     d_extras: Extras
     d_logits: Array
-    by_row: Array | None = None  # A factor that `d_logits` still lacks.
+    by_row: Array | None = None  # A factor for each row, yet to be multiplied into `d_logits`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """The work of a loss on one tile."""
+    """What a loss computes on one tile. The loops call it and differentiate it."""
 
     @property
     def axes(self) -> Axes:
@@ -56,11 +59,11 @@ class Work:
         return ()
 
     def __call__(self, tile: Tile) -> tuple[Any, Any]:
-        """Differentiable outputs, and notes that carry no gradient. Leaves are [tokens, 1]."""
+        """Returns differentiable outputs, and aux with no gradient. Leaves are [tokens, 1]."""
         raise NotImplementedError
 
     def vjp(self, tile: Tile, wanted: Extras, cotangent: Any) -> TileGradients:
-        """The call with its gradients, for the extras that are not None in `wanted`."""
+        """The results, with gradients for the logits and the extras not None in `wanted`."""
 
         def call(logits: Array, tile: Tile) -> tuple[Any, Any]:
             return self(tile._replace(logits=(logits, *tile.logits[1:])))
@@ -75,7 +78,7 @@ def differentiate(
     wanted: Extras,
     cotangent: Any,
 ) -> tuple[Any, Any, Extras, Any]:
-    """Outputs, notes, and gradients in the wanted extras and in `x`. No cotangent means ones."""
+    """Returns `(outputs, aux, d_extras, d_x)`. A `cotangent` of None stands for ones."""
 
     def call(chosen: Extras, x: Any) -> tuple[Any, Any]:
         extras = filled(chosen, tile.extras)

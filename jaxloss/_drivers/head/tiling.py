@@ -9,34 +9,41 @@ from jaxloss._drivers.head.matmuls import Matmuls
 from jaxloss._math.numerics import power_below
 from jaxloss._sharding.layout import shown_accelerator
 
-ALIGNMENT = 128  # Matrix units run an odd number of classes at about half their speed.
+ALIGNMENT = 128  # Tensor cores run at about half speed on an odd number of classes.
+# The memory budget for a tile's logits and its strip of the weight, with their gradients.
 _TILE_BYTES, _CPU_TILE_BYTES = 820 * 2**20, 12 * 2**20
 _ENTRY_BYTES = 6  # A logit or a weight, and its gradient: one in float32 and one in a half type.
+# A chunk with at most `_FEW_LOGITS` is small (see `for_kernel`). `_MOST_LOGITS` caps a default
+# chunk of whole rows, counting a teacher's logits too.
 _FEW_LOGITS, _MOST_LOGITS = 2**27, 2**29
-_MOST_GATHERED = 2**26  # Entries of the hidden states.
-_LITTLE_WORK = 2**38  # Multiply-adds in a product. Three take 2.5 ms on an H100.
+# Caps the entries of the hidden states in a default chunk, where the kernel stores no logits.
+_MOST_GATHERED = 2**26
+# A small chunk's matmul has fewer multiply-adds than this. Three such take 2.5 ms on an H100.
+_LITTLE_WORK = 2**38
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     tokens: int
-    classes: int  # At least the width of the weights, for whole rows.
+    classes: int  # For whole rows, this is at least the number of classes in the weight.
     matmuls: tuple[Matmuls, ...]
-    runs_ahead: bool = False  # Spares the host some waits, at the price of more code.
-    formed: bool = True  # If not, the logits are zeros that stand in for those of a kernel.
-    alone: "Tiling | None" = None  # Larger tiles of that kind, for a pass with no derivative.
+    runs_ahead: bool = False  # Use `loops._run_ahead`: fewer waits on the host, but more code.
+    formed: bool = True  # If False, only the kernel computes logits, and tiles hold zeros.
+    alone: "Tiling | None" = None  # Larger tiles, not `formed`, for a pass with no gradients.
 
 
 def choose_tiling(
     shape: tuple[int, int, int], matmuls: tuple[Matmuls, ...], chunk: int | None, whole_rows: bool
 ) -> Tiling:
-    """The tiles for tokens x features x classes, by the rule in the manual."""
+    """The tile size for a `shape` of (tokens, features, classes), and `chunk` tokens if given."""
     tokens, features, classes = at_most(shape[0]), *shape[1:]
     accelerator = shown_accelerator(jax.sharding.get_abstract_mesh())
     on_cpu = accelerator is None and jax.default_backend() == "cpu"
     usual = (_CPU_TILE_BYTES if on_cpu else _TILE_BYTES) // _ENTRY_BYTES
     if chunk is None:
-        # Each chunk reads and writes the weight's gradient, which fewer tokens would not pay for.
+        # Each chunk reads and writes the weight's gradient, and needs enough tokens to repay that.
+        # So take at least twice the features, or as many tokens as fit the budget, as a power of
+        # two from 256 to 4096.
         chunk = min(max(power_below(4 * features - 1), power_below(usual // classes), 256), 4096)
         if whole_rows:
             most = power_below(_MOST_LOGITS // len(matmuls) // classes)
@@ -50,9 +57,11 @@ def choose_tiling(
 def for_kernel(
     usual: Tiling, shape: tuple[int, int, int], chunk: int | None, *, scaled: bool, copied: bool
 ) -> Tiling:
-    """The tiles for a kernel that forms the logits.
+    """Adapts the `usual` tiles to a kernel that computes the logits itself.
 
-    If `scaled`, it stores a third of the bytes of whole rows. It may need the weight `copied`.
+    With the scaled-exponential method (`scaled`), whole rows take a third of the bytes, so a small
+    default chunk is doubled. A pass with no gradients stores no logits, so it takes large chunks of
+    whole rows, unless the weight must be `copied` for the kernel and is otherwise cut into strips.
     """
     tokens, features, classes = shape
     size = usual.tokens
@@ -67,6 +76,6 @@ def for_kernel(
 
 
 def _even_size(total: int, most: int) -> int:
-    """The least aligned size that covers `total` in as few pieces as `most` does."""
+    """The smallest aligned size that covers `total` in as few pieces as size `most` does."""
     pieces = -(-total // most)
     return -(-total // (pieces * ALIGNMENT)) * ALIGNMENT

@@ -1,4 +1,4 @@
-"""The work of cross entropy on one tile of the fused head: the dense stages, by XLA or a kernel."""
+"""Cross entropy on one tile of the fused head, computed by XLA or by the kernel."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,7 +22,10 @@ from jaxloss._sharding.axes import Axes, vary_alike
 
 @dataclasses.dataclass(frozen=True)
 class Statistics(Work):
-    """The sums of a tile. The rest of the loss lies outside the loop, and takes any cotangent."""
+    """The sums of a tile, with its frame as aux, for the "lean" and "unfused" schedules.
+
+    The rest of the loss is computed outside the loop, so the sums can get any cotangent.
+    """
 
     plan: Plan
 
@@ -43,16 +46,16 @@ class Statistics(Work):
         self, kernel: HeadKernel, tile: Tile, wanted: Extras, cotangent: Sums
     ) -> TileGradients:
         gradient = kernel.gradient(_block(tile, self.plan), _factors(tile), tile.aux, cotangent)
-        # XLA drops the gradient that this replaces, and with it the logits.
+        # XLA removes the `d_logits` that this replaces, and with it the matmul for the logits.
         return self.vjp(tile, wanted, cotangent)._replace(d_logits=gradient)
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss(Work):
-    """The weighted loss of whole rows, with their terms of the metrics as notes."""
+    """The weighted loss of whole rows, with the metrics' terms as aux, for the "fast" schedule."""
 
     plan: Plan
-    scaled: bool
+    scaled: bool  # Whether the gradient uses the method of `_backends.scaled_exp`.
 
     @property
     def axes(self) -> Axes:
@@ -76,7 +79,7 @@ class Loss(Work):
         def scaled(tile: Tile, cotangent: Any) -> TileGradients:
             return self._vjp_from(exponentials(_block(tile, self.plan)), tile, wanted, cotangent)
 
-        # A factor of 0 would hide the tangent of its row's pivot.
+        # Differentiating this would lose the target's tangent in a row whose factor is 0.
         return _differentiated_plainly(scaled, self, wanted)(tile, cotangent)
 
     def vjp_by(
@@ -92,6 +95,7 @@ class Loss(Work):
             attached = attach(_block(tile, self.plan), found.frame, found.sums)
             return self.from_sums(tile, found.frame, jax.tree.map(jnp.add, attached, probe))
 
+        # These zeros are added to the sums, so their gradient is the sums' cotangent.
         probe = jax.tree.map(jnp.zeros_like, found.sums)
         outputs, aux, d_extras, d_sums = differentiate(call, probe, tile, wanted, cotangent)
         gradient = factor_gradient(_block(tile, self.plan), found, d_sums)
@@ -100,6 +104,11 @@ class Loss(Work):
 
 @dataclasses.dataclass(frozen=True)
 class _ByKernel(Work):
+    """Runs `portable` with the kernel, which computes the logits itself from `tile.factors`.
+
+    XLA removes its own matmul for the logits unless a derivative needs it.
+    """
+
     portable: Statistics | Loss
     kernel: HeadKernel
 
@@ -108,7 +117,7 @@ class _ByKernel(Work):
         return self.portable.axes
 
     def __call__(self, tile: Tile) -> tuple[Any, Any]:
-        if tile.aux is not None:  # Only a second derivative comes back for the sums.
+        if tile.aux is not None:  # Only a second derivative recomputes the sums.
             return self.portable(tile)
         block = _block(tile, self.portable.plan)
         frame, sums = self.kernel.statistics(*lax.stop_gradient((block, _factors(tile))))
@@ -116,7 +125,7 @@ class _ByKernel(Work):
 
     def vjp(self, tile: Tile, wanted: Extras, cotangent: Any) -> TileGradients:
         unfactored = isinstance(self.portable, Loss) and not self.portable.scaled
-        if unfactored or wanted.shared.temperature is not None:  # XLA has to form the logits.
+        if unfactored or wanted.shared.temperature is not None:  # XLA has to compute the logits.
             return self.portable.vjp(tile, wanted, cotangent)
 
         def by_kernel(tile: Tile, cotangent: Any) -> TileGradients:
@@ -151,7 +160,10 @@ def _with_bias(extras: Extras, bias: Array | None) -> Extras:
 def _differentiated_plainly(
     vjp: Callable[[Tile, Any], TileGradients], work: Work, wanted: Extras
 ) -> Callable[[Tile, Any], TileGradients]:
-    """`vjp`, which gives a bfloat16 matrix and a factor for each row, with a plain twin."""
+    """`vjp`, replaced by the plain `Work.vjp` when it is itself differentiated.
+
+    Both return `d_logits` in bfloat16, with a factor for each row.
+    """
 
     def plain(tile: Tile, cotangent: Any) -> TileGradients:
         grads = Work.vjp(work, tile, wanted, cotangent)

@@ -157,7 +157,7 @@ def _padded(block: Block, count: int, mesh: AnyMesh) -> Block:
 
     # Keep the per-class arrays replicated. If they were split, the compiler would split the
     # gradient of replicated logits too, and then gather it.
-    tables = {"class_weights": block.class_weights, "real": class_mask}
+    tables = {"class_weights": block.class_weights, "class_mask": class_mask}
     tables = jax.tree.map(lambda x: constrain(x, {axis: ()}, mesh), tables)
     wide = {"values": block.values, "soft": block.soft, **tables}
     return dataclasses.replace(block, **jax.tree.map(lambda x: pad_to(x, axis, count), wide))

@@ -35,13 +35,15 @@ hypothesis.settings.load_profile("quick")
 
 SLOW_TESTS = re.compile(
     r"meshes|properties/|kernels/|test_(bench|convergence|cost|sizes|transforms)\.py"
-    r"|test_the_sharding_table|test_training_lowers"
+    r"|test_the_sharding_table|test_training_lowers|test_grad_of_vmap|test_typing\.py"
+    r"|test_checkify_names_a_fault_through|test_formulas\.py::test_on_the_head"
     r"|_parity\.py|test_optax\.py::test_(transforms|integer_labels|soft_labels)"
     r"|test_cross_entropy\.py.*[\[-](sharded|lean)\b|[\[-](autodiff|sweep|mosaic_gpu)\b"
 )
 # These need what only one environment has, or are cheap, or have differed between versions of JAX.
 NEVER_SHARED = re.compile(
     r"test_each_row_and_the_gradient|_parity\.py|test_notebook|nested_scans|hessian of a scan"
+    r"|test_formulas\.py.*mosaic_gpu|test_a_drawn_program_with_kernels"
     r"|test_(arguments|docs|imports|signatures)\.py|test_edge_cases\.py.*\[(xla|mosaic_gpu)"
 )
 # The longest, which only half 0 takes.

@@ -1,9 +1,30 @@
-"""A block's sums and gradient from one pass, for a gradient that goes into matrix products.
+"""The scaled-exponential method: a block's sums and gradient from one pass over its logits.
 
-Without smoothing, the gradient off the pivot is `exp(power)` times one factor for each row. The
-exponentials can be stored while they are summed, and the products can apply the factor to their
-small operands. That needs a shift before the maximum is known, and the range of bfloat16.
+The fused head uses it in bfloat16, without label smoothing. `_math.stats` defines the notation.
 Nothing here is differentiated.
+
+**One factor for each row.** Off the target, a score `s[j]` then reaches the loss only through its
+term of `E`, which is `sum_exp_others`. So
+
+    d loss / d s[j] = g[E] * (c * exp(c * d[j]))
+
+The cotangent `g[E]` needs the sum of the whole row, but it is a single number for that row. The
+bracket needs no sum, so it is stored while `E` is added up, times the derivative of the soft-cap if
+there is one. The two matmuls that take the gradient then apply `g[E]` to the rows of `hidden` and
+of `d_hidden`, which are small, and no second pass has to scale the stored matrix.
+
+**The shift is guessed.** All of a row's stored exponentials must have the same shift, so it has to
+be fixed before the pass, and finding the maximum would take a pass of its own. Any shift gives the
+same loss and gradient while the numbers stay in range, and bfloat16 has the range of float32. So
+the guess is the largest of a few logits of the row.
+
+**A guess that is far off** lies so far below the maximum that `E` exceeds `LARGEST_SUM`. If that
+happens in any row, `settle` repeats the pass for the whole block with the true maxima. A bad guess
+therefore costs time, but does not spoil the result.
+
+**The target's entry** is not part of `E`, and its gradient comes from the cotangent of
+`shifted_target`. The pass stores 0 there. Once the cotangents are known, `factor_gradient` writes
+in the target's gradient divided by the row's factor, and the matmuls multiply that back.
 """
 
 from collections.abc import Callable
@@ -19,22 +40,26 @@ from jaxloss._math.numerics import divide
 from jaxloss._math.stats import Block, Frame, Sums, keep
 from jaxloss._sharding.axes import vary_alike
 
+# How many logits of a row the guess looks at, besides the label's. A larger sample costs more, and
+# makes a second pass less likely.
 SAMPLE = 128
-LARGEST_SUM = 2.0**60  # Its inverse, times a hidden state, must not flush to zero.
+# The largest `sum_exp_others` that is accepted from a guessed shift. A row's factor is about the
+# inverse of that sum, and the factor times a hidden state must not flush to zero.
+LARGEST_SUM = 2.0**60
 
 
 class Exponentials(NamedTuple):
     frame: Frame
     sums: Sums
     unfinished: Array  # The bfloat16 gradient for a cotangent of 1 on `sum_exp_others` alone.
-    at_label: Array  # The logit, if the block holds it.
+    at_label: Array  # The label's logit, if the label lies in this block.
 
 
 def exponentials(block: Block) -> Exponentials:
-    """For a block typed by `vary_alike`.
+    """The sums and the stored exponentials of a block that has been through `vary_alike`.
 
-    The shift is the largest of the label's logit and a few others. If a row's maximum lies far
-    above that, the pass runs again with the maxima.
+    The guess is the largest of the label's logit and the row's first `SAMPLE` logits. If the argmax
+    is wanted, the maximum has to be found anyway, and nothing is guessed.
     """
     form = block.form
     assert block.label is not None and form.axis == 1
@@ -64,7 +89,7 @@ def exponentials(block: Block) -> Exponentials:
 def settle(
     first: Exponentials, again: Callable[[], Exponentials], astray: Array | bool = False
 ) -> Exponentials:
-    """`first`, unless its sums overflow or it is known to be `astray`."""
+    """`first`, or `again()` if a row's sum exceeds `LARGEST_SUM` or the caller sets `astray`."""
     assert first.sums.sum_exp_others is not None
     fails = (first.sums.sum_exp_others > LARGEST_SUM).any() | astray
     # A loop of at most one step works in place, where a `cond` would copy the exponentials.
@@ -83,7 +108,11 @@ def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> tuple
     has_target, unfinished = stats.holds(block, block.label), found.unfinished
     value, _ = vary_alike((keep(has_target, found.at_label), cotangent))
     at_target = stats.through_score(value, block.form, keep(has_target, cotangent.shifted_target))
-    # A shard far below the maximum has a factor of 0, and may yet hold the pivot.
+    # The target's entry is divided by the factor, which underflows to 0 in a shard whose logits lie
+    # far below the row's maximum. Such a shard may still hold the target, so the factor gets a
+    # floor. The exponent 1.25 makes the divisor 2**75. The entry is then at most 2**75, well within
+    # bfloat16's range. And as the other exponentials sum to at most 2**60, at a scale of 1 the
+    # floor adds to them at most 2**-15 of the target's gradient, which is less than its rounding.
     least = abs(at_target) / LARGEST_SUM**1.25
     factor = keep(block.row_mask, cotangent.sum_exp_others)
     factor = jnp.where(abs(factor) < least, least, factor)

@@ -1,8 +1,8 @@
-"""Hands a few numbers from each block of a cluster to all of them.
+"""An all-gather of a few scalars among the thread blocks of a cluster.
 
-The stores complete on a barrier in their target. Pallas offers that only for large tiles, hence
-the PTX. Plain stores and a `ClusterBarrier` are a race, in which an H100 reads a stale value now
-and then. Fences cure that, but cost a sixth of the time.
+It uses asynchronous stores that signal a barrier in the receiving block. Pallas offers those only
+for large tiles, so they are written in PTX. Plain stores with a `ClusterBarrier` are a race, in
+which an H100 occasionally reads a stale value. Fences cure that, but cost a sixth of the time.
 """
 
 from typing import Any, NamedTuple
@@ -17,9 +17,10 @@ from jaxlib.mlir.dialects import llvm
 
 from jaxloss._jax.mosaic import PART, block_index, is_interpreted
 
+# The 32-bit words that each block sends, in two stores of four.
 _WORDS = 8
 
-# $0: the barrier.
+# Initialises this block's barrier, $0, and tells the cluster that it is ready.
 _OPEN = """{
 .reg .pred leads;
 .reg .b32 thread;
@@ -30,7 +31,8 @@ fence.mbarrier_init.release.cluster;
 barrier.cluster.arrive.relaxed.aligned;
 }"""
 
-# Thread n writes to block n. $0: the barrier. $1: this block's slot. $2: the number of blocks.
+# Thread n writes to block n, and then all threads wait for the words of every block. $0: the
+# barrier. $1: this block's slot. $2: the number of blocks. $3 to $10: the words.
 _STORE = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
 _EXCHANGE = f"""{{
 .reg .pred leads, sends, done;
@@ -52,14 +54,17 @@ mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;
 
 
 class Post(NamedTuple):
-    """The scratch of `gather`. JAX's interpreter runs no PTX, and gets its slots as a result."""
+    """The scratch memory of `gather`: a slot for each block's words, and a barrier.
+
+    JAX's interpreter runs no PTX, so there the slots are an extra result of the kernel.
+    """
 
     slots: Any
     barrier: Any
 
 
 def allocate(clusters: int, parts: int) -> tuple[Any, Post | None]:
-    """The types of a result and of a scratch, for the kernel to pass on."""
+    """The types of the extra result and the scratch that `gather` needs. Either may be None."""
     if parts == 1:
         return None, None
     if is_interpreted():
@@ -69,13 +74,16 @@ def allocate(clusters: int, parts: int) -> tuple[Any, Post | None]:
 
 
 def prepare(post: Post | None) -> None:
-    """Comes early in the kernel, so that all blocks are ready by the time of `gather`."""
+    """Sets up the barrier. Call it early, so that all blocks are ready by the time of `gather`."""
     if post is not None and post.slots is not None:
         _ptx(_OPEN, [post.barrier], [])
 
 
 def gather(tree: Any, result: Any, post: Post) -> list[Any]:
-    """Each block's tree of 32-bit scalars. No block touches another after this, so each may end."""
+    """Returns every block's `tree`, which holds at most `_WORDS` 32-bit scalars.
+
+    No block accesses another's memory after this, so each is free to exit.
+    """
     leaves, structure = jax.tree.flatten(tree)
     words = [lax.bitcast_convert_type(x, jnp.int32) for x in leaves]
     slots = post.slots if result is None else result.at[block_index()]
@@ -96,7 +104,7 @@ def gather(tree: Any, result: Any, post: Post) -> list[Any]:
 
 
 def _ptx(code: str, shared: list[Any], numbers: list[Array]) -> None:
-    """Runs `code` on addresses in shared memory, and then on int32 scalars."""
+    """Runs PTX whose operands are the addresses of `shared`, followed by the int32 `numbers`."""
     types = ([plgpu.RefType()] * len(shared), [plgpu.Layout.WG_SPLAT(())] * len(numbers))
 
     @plgpu.inline_mgpu(arg_types=types)

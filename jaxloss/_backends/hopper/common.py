@@ -14,7 +14,10 @@ Result = TypeVar("Result")
 def on_cuda(
     implementation: str | None, kernel: Callable[[], Result], portable: Callable[[], Result]
 ) -> Result:
-    """Arrays can lie on the CPU of a host with a GPU. A kernel asked for by name then raises."""
+    """Runs `kernel` on CUDA and `portable` elsewhere, as a GPU host can have arrays on its CPU.
+
+    A kernel that was asked for by name has no fallback, and raises on another platform.
+    """
     if implementation == MOSAIC_GPU:
         return kernel()
     return lax.platform_dependent(cuda=kernel, default=portable)
@@ -27,7 +30,7 @@ def defer(
     *operands: Any,
     rank: int | None = None,
 ) -> Any:
-    """`deferred.call`, whose rules a process without a kernel has no need to register."""
+    """`deferred.call`, imported late so that its rules are registered only if a kernel is used."""
     from jaxloss._jax import deferred
 
     return deferred.call(implementation == MOSAIC_GPU, kernel, rank, results, *operands)

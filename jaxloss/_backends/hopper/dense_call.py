@@ -1,4 +1,4 @@
-"""The dense kernel as a route to a block's statistics, which can also give the gradient."""
+"""Calls the dense kernel for a block's statistics and, optionally, its gradient."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ def measure(
         Argmax._make((number, (label, jnp.int32))) if form.wants_argmax else None,
         None if loss_vjp is None else (values, values.dtype),
     )
-    # `vmap` adds its axes in front.
+    # The class axis is counted from the end, because `vmap` adds its axes in front.
     from_the_end = dataclasses.replace(form, axis=form.axis - values.ndim)
     found = defer(
         implementation, functools.partial(_kernel, from_the_end, loss_vjp), wanted, values, rows

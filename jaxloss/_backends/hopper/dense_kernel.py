@@ -1,7 +1,8 @@
-"""The statistics of rows of logits in one read, and their gradient from the same read.
+"""The dense kernel: the statistics of rows of logits, and their gradient, from one read.
 
-Each thread sums its own entries about its own running maximum, while they stay on chip. The
-threads and blocks of a row then merge their sums, and each differentiates the row's loss.
+In a first pass, each thread sums its own entries with its own running maximum as the shift. The
+threads and thread blocks of a row then merge their sums. For a gradient, each differentiates the
+row's loss and makes a second pass over its entries, which stay on chip if they fit.
 """
 
 import dataclasses
@@ -28,8 +29,8 @@ from jaxloss._sharding.layout import pad_to
 
 class _Scratch(NamedTuple):
     tiling: Any
-    stash: Any  # Whole tiles. Without it, the second pass reads them again.
-    arrival: Any  # The barrier of the copy into the stash.
+    stash: Any  # Shared memory for the whole tiles. If None, a second pass reads them again.
+    arrival: Any  # The barrier that signals the end of the TMA copy into the stash.
     post: Any
 
 
@@ -52,7 +53,7 @@ def run(
     per_row = (tiling.shape[0], *tiling.shape[2:])
 
     def flatten(x: Array, shape: tuple[int, ...]) -> Array:
-        """Only an array with fewer rows than one block takes is padded."""
+        """Reshapes `x` for the kernel. It is padded only if its rows do not fill one block."""
         x = x.astype(jnp.int8) if x.dtype == bool else x
         return pad_to(x.reshape(outer, *shape[1:]), 0, shape[0]) if x.ndim else x
 
@@ -88,7 +89,7 @@ def run(
 
 
 class _Walk:
-    """One block's way through its tiles: a loop over steps, and then the tiles left over."""
+    """Reads and writes a thread block's tiles: in a loop of steps, then left-overs and edges."""
 
     def __init__(self, tiling: RowLayout, logits: Any, scratch: _Scratch) -> None:
         self.tiling, self.logits, self.scratch, self.place = tiling, logits, scratch, tiling.place()
@@ -122,7 +123,7 @@ class _Walk:
         stashed = tiling.copies or (again and stash is not None)
         tiles = self._whole(indices, stashed)
         if stash is not None and not stashed:
-            # No other thread reads these entries.
+            # This needs no barrier, because no other thread reads these entries.
             for index, tile in zip(indices, tiles, strict=True):
                 store(tiling.slot(stash, index), tile.values, tiling.layout)
         return tiles
@@ -136,7 +137,7 @@ class _Walk:
         view = self.tiling.view(ref, self.place, tile.start, self.scratch.tiling, at_edge)
         self.tiling.write(view, x, self.scratch.tiling, at_edge)
         if at_edge:
-            sync()  # The edges come first, so that an overlap is always written in one order.
+            sync()  # Edges are written first, so this fixes the order of the stores to an overlap.
 
 
 def _body(
@@ -202,7 +203,7 @@ def _body(
         for tile in tiles:
             walk.write(out.gradient, tile, differentiate(tile, *facts))
 
-    # Backwards, so that tiles which must be read again are the ones most likely in the cache.
+    # The second pass runs backwards, so that it starts with the tiles most likely still cached.
     second_pass(edges + walk.left_over() if tiling.copies else last)
     if tiling.steps:
         pl.loop(0, tiling.steps)(lambda n: second_pass(walk.step(tiling.steps - 1 - n, again=True)))

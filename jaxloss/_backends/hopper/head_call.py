@@ -1,7 +1,7 @@
-"""The fused head's kernel as a route to a tile's statistics, exponentials and gradient.
+"""Calls the fused head's kernel for a tile's statistics, exponentials or gradient.
 
-It forms the logits itself. The values of the block that it is given are never read, so XLA drops
-their product. Nothing here is differentiated.
+The kernel computes the logits itself, from `Factors`. It never reads the values of the block that
+it is given, so XLA drops the matmul that would make them. Nothing here is differentiated.
 """
 
 import dataclasses
@@ -24,7 +24,8 @@ from jaxloss._math.stats import Block, Form, Frame, Sums, keep
 from jaxloss._sharding.axes import vary_alike
 from jaxloss._sharding.layout import shown_sharding
 
-# How far a row's largest power may lie below and above 0. The loss wants a total that is not small.
+# How far a row's largest exponent, `scale * (score - shift)`, may lie below and above 0 for a
+# guessed shift to be accepted. See `HeadKernel.exponentials`.
 _MOST_LAG, _MOST_LEAD = 0.5, math.log(scaled_exp.LARGEST_SUM)
 
 
@@ -43,7 +44,7 @@ class HeadKernel:
     sharded: bool  # Whether other devices hold some of the classes.
 
     def copies(self, weight: Array) -> bool:
-        """Whether it cannot read `weight` as it is stored."""
+        """Whether the kernel needs a cast or padded copy of `weight`."""
         return weight.dtype != jnp.bfloat16 or any(
             size % multiple
             for size, multiple in zip(weight.shape, ALIGNMENTS[self.class_axis], strict=True)
@@ -53,7 +54,7 @@ class HeadKernel:
         return _conclude(block, self._call(block, factors).rows)
 
     def exponentials(self, block: Block, factors: Factors) -> Exponentials:
-        """As `factored.exponentials`."""
+        """`scaled_exp.exponentials` by the kernel, which also finds each row's largest logit."""
 
         @jax.jit  # Lowered once for both attempts.
         def attempt(largest: Array) -> tuple[Exponentials, Array]:
@@ -62,7 +63,12 @@ class HeadKernel:
             return Exponentials(*_conclude(block, rows), unfinished, rows.target_logit), rows.top
 
         first, top = attempt(self._guess(block, factors))
-        # Far from 0, the guess may be rounded unlike the kernel's logits.
+        # XLA computes the guess, and may round it differently from the kernel's logits. For large
+        # logits that matters, so the shift is checked against the kernel's maximum on both sides. A
+        # shift more than `_MOST_LAG` above it makes the row's total of exponentials small, which
+        # the loss does not allow for. A shift more than `_MOST_LEAD` below it makes one exponential
+        # exceed `LARGEST_SUM`. That may be the target's, which is not in the sum that `settle`
+        # checks.
         form, scale = block.form, block.scale
         lead = stats.distance_from(first.frame.shift, stats.shift_for(top, form), scale, form.steep)
         lead = stats.exponent(lead, scale)
@@ -75,9 +81,12 @@ class HeadKernel:
         return self._call(block, factors, shift, gradient.masked_cotangent(block, cotangent)).matrix
 
     def _guess(self, block: Block, factors: Factors) -> Array:
-        """A logit near the top of each row: its label's, or the largest for a few tokens' labels.
+        """A logit near the top of each row, computed without the full matmul.
 
-        A shard may lack a row's label, and gathering a column for each costs a tenth of the step.
+        With classes on the weight's axis 0, it is the logit of the row's label. On axis 1,
+        gathering a column for each row would cost a tenth of the step, so it is the row's largest
+        logit among the labels of the first `SAMPLE` tokens. A shard may lack a row's label, so
+        sharded classes use that sample on axis 0 as well.
         """
         (hidden, weight, bias), axis, label = factors, self.class_axis, block.label
         assert label is not None
@@ -112,7 +121,7 @@ class HeadKernel:
         row_mask, class_mask, form = block.row_mask, block.class_mask, block.form
         assert row_mask is not None
         tokens: Any = jnp.int32(len(row_mask))
-        if shift is None:  # A matrix has to be whole.
+        if shift is None:  # Trailing ignored rows can be skipped, unless a matrix is written.
             tokens = keep(row_mask, 1 + stats.columns(row_mask, 0)).max()
         class_range = None
         if class_mask is not None:

@@ -1,7 +1,7 @@
-"""What the fused head takes from tiles of logits that never leave the registers.
+"""The fused head's kernel: what it does with each tile of logits that `matmul` leaves in registers.
 
-Each thread sums its own entries over a share of the classes, as in the dense kernel. XLA then
-merges the shares.
+A row's classes are divided into shares, each of which goes to one warpgroup. Each thread sums its
+own entries of a share, as in the dense kernel. XLA merges the shares after the kernel.
 """
 
 from collections.abc import Callable
@@ -43,7 +43,8 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
             lambda x: jax.ShapeDtypeStruct(shape, x.dtype), inputs.empty_row(form)
         )
     if inputs.shift is not None:
-        # Mosaic drops the index of a single line, and so would fold the others onto it.
+        # The matrix is at least two `LINE`s wide. With only one, Mosaic drops the index of the
+        # line, and stores that lie past the last column would land on that line.
         shape = (len(inputs.hidden), max(classes + -classes % LINE, 2 * LINE))
         matrix = jax.ShapeDtypeStruct(shape, inputs.hidden.dtype)
     shares, matrix = matmul.launch(
@@ -62,7 +63,7 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
 
 
 def _aligned(inputs: Request, class_axis: int) -> Request:
-    """The inputs in shapes that the copy engine takes, and that no plain load overruns."""
+    """Pads the inputs to shapes that the TMA accepts and that no plain load overruns."""
     rows, columns = ALIGNMENTS[class_axis]
     label, shift, d_sums = jax.tree.map(
         lambda x: pad_to(x[:, 0], 0, PAIR), (inputs.label, inputs.shift, inputs.d_sums)
@@ -95,6 +96,8 @@ class _AcrossShares:
 
 
 class _Consumer:
+    """The `matmul.Consumer` that turns tiles into sums, exponentials or a gradient."""
+
     def __init__(
         self, form: Form, classes: int, job: Job, write: Any, refs: Request, out: Results
     ) -> None:
@@ -113,7 +116,7 @@ class _Consumer:
         return state if self.shift is None else state._replace(shift=self.shift)
 
     def expect(self, first: Array) -> Callable[[Any, Array], Any]:
-        """Most tiles hold no label and no padding, and need half the instructions."""
+        """Tiles with no label and no padding, the majority, skip masks: half the instructions."""
         masked = self.refs.labelled[lax.div(self.job.row, TILE), lax.div(first, TILE)] != 0
         if self.class_range is not None:
             masked |= (first < self.class_range[0]) | (first + TILE > self.class_range[1])
@@ -134,7 +137,8 @@ class _Consumer:
                 rows._replace(label=self.label),
                 self.class_range and Edge(first, *self.class_range),
             )
-            # Or the compiler hoists what both ways share, and runs out of registers.
+            # Without this, the compiler hoists the work that both branches share, and runs out of
+            # registers.
             logits = lax.optimization_barrier(logits)
         width = _PIECE[1]
         column = plgpu.broadcasted_iota(jnp.int32, _PIECE, 1, layout=_LAYOUT)
@@ -152,7 +156,8 @@ class _Consumer:
                 found = [differentiate(x, column, rows, self.shift, self.d_sums) for x in line]
             else:
                 state, found = exponentiate(state, line, column, rows)
-                # The sums must not wait for the stores, which free the registers.
+                # The barrier keeps the sums from being put off until after the stores, which free
+                # the registers.
                 state = lax.optimization_barrier(state._replace(shift=None))
                 state = state._replace(shift=self.shift)
             self.write(first + start, side_by_side(found).astype(self.out.matrix.dtype))

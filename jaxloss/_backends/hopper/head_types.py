@@ -5,22 +5,26 @@ from typing import Any, NamedTuple
 from jaxloss._backends.hopper.partials import Partial, nothing
 from jaxloss._math.stats import Form
 
-LINE = 64  # Entries in the 128 bytes that the matrix units and the copy engine swizzle.
-ALIGNMENTS = (1, 8), (8, LINE)  # What the copy engine needs of a weight's shape, by class axis.
+LINE = 64  # The bfloat16 entries in the 128 bytes that the tensor cores and the TMA swizzle.
+# For each class axis, the multiples that the TMA needs the weight's two dimensions to be.
+ALIGNMENTS = (1, 8), (8, LINE)
 
 
 class Request(NamedTuple):
-    """Without `shift`, the kernel finds the statistics of rows. With it, it also writes their
-    exponentials; and with `d_sums` too, it writes only their gradient."""
+    """The inputs of the head's kernel, which also select what it computes.
 
-    model: Any  # Zeros that are never read, and give `defer` the type of that matrix.
+    Without `shift`, it returns the rows' statistics. With `shift`, it also writes the matrix of
+    exponentials (see `scaled_exp`). With `d_sums` too, it writes only the gradient in the logits.
+    """
+
+    model: Any  # Zeros that are never read. They give `defer` the type of that matrix.
     hidden: Any
     weight: Any
     bias: Any
     label: Any
     scale: Any
-    tokens: Any  # Later rows may be skipped.
-    class_range: Any  # The first real column and the one after the last, if some are padding.
+    tokens: Any  # The number of rows to compute. Later rows may be skipped.
+    class_range: Any  # The start and stop of the columns that are not padding, if any are.
     shift: Any
     d_sums: Any
     labelled: Any = None  # Whether each tile holds a label.

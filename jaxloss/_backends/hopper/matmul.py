@@ -1,8 +1,9 @@
-"""A matrix product that hands each tile of logits to its caller, in registers.
+"""A matmul that hands each tile of logits to its caller, in registers.
 
-A block stays on its multiprocessor and takes job after job. One of its warpgroups copies operands
-into a ring of stages, and two multiply them, each for a tile of its own. The two blocks of a
-cluster have the same classes, and share the copies of the weight. Sizes were tuned on an H100.
+The kernel is persistent: a thread block stays on its multiprocessor and takes job after job. One of
+its warpgroups copies operands into a ring buffer of *stages* in shared memory, and two multiply
+them, each for a tile of its own. The two blocks of a cluster work on the same classes for different
+tokens, and share the copies of the weight. The sizes were tuned on an H100.
 """
 
 import dataclasses
@@ -22,20 +23,29 @@ from jaxloss._backends.hopper.head_types import LINE
 from jaxloss._checks import cannot_run
 from jaxloss._jax.mosaic import GROUP, PART, block_index, is_interpreted, launch, union
 
-TILE = 128  # Tokens, and classes.
+TILE = 128  # A tile has this many tokens and this many classes.
 _GROUPS = 2  # The warpgroups that multiply.
+# The classes of two neighbouring tiles, one for each of those warpgroups.
 PAIR = _GROUPS * TILE
 
+# Up to this many features, the warpgroups take turns at the tensor cores. Above it, the memory
+# traffic of taking turns makes the matmul up to 30% slower. See `Matmul._sharing`.
 _FEW_FEATURES = 1536
-_CACHED_BANDS = 8  # Jobs that run together lie in this many bands, which stay in the L2 cache.
+# Jobs that run at the same time lie in this many bands of tokens (see `Matmul.band`), whose hidden
+# states stay in the L2 cache.
+_CACHED_BANDS = 8
+# The fewest jobs that a band is cut into, given enough clusters and classes.
 _FEWEST_RUNS = 16
-_SLOTS = TILE // LINE  # The square buffers through which a warpgroup stores a line of columns.
+_SLOTS = TILE // LINE  # The square buffers in which a warpgroup stages `LINE` columns of output.
 _SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
 _TILED = (plgpu.TilingTransform((8, LINE)), *_SWIZZLED)  # type: ignore[abstract]
 
 
 class Job(NamedTuple):
-    """`TILE` tokens by some of the classes: those of a block, or for a consumer its own."""
+    """`TILE` tokens, starting at `row`, by one share of the classes.
+
+    `share` numbers a thread block's share, or, in the job that a `Consumer` gets, its warpgroup's.
+    """
 
     row: Array
     share: Array
@@ -45,10 +55,13 @@ class Consumer(Protocol):
     """What a warpgroup does with its tiles of one job."""
 
     def begin(self) -> Any:
-        """The first state."""
+        """The state before the job's first tile."""
 
     def expect(self, first: Array) -> Callable[[Any, Array], Any]:
-        """Called before the tile from class `first` is formed. The result takes state and tile."""
+        """Called before the matmul of the tile that starts at class `first`.
+
+        Returns a function that takes the state and that tile, and gives the next state.
+        """
 
     def end(self, state: Any) -> None: ...
 
@@ -68,11 +81,11 @@ class Matmul:
     classes: int
     class_axis: int
     clusters: int
-    parts: int  # The blocks of a cluster.
+    parts: int  # The number of thread blocks in a cluster.
 
     @property
     def band(self) -> int:
-        """The tokens that a cluster takes at once."""
+        """The number of tokens that a cluster takes at once."""
         return self.parts * TILE
 
     @property
@@ -81,12 +94,12 @@ class Matmul:
 
     @property
     def shares(self) -> int:
-        """Into how many parts the warpgroups divide a row: the range of a consumer's `share`."""
+        """The number of shares in a row, which is the range of a consumer's `Job.share`."""
         return self._runs * _GROUPS
 
     @property
     def _runs(self) -> int:
-        """The jobs in a band: as many as give each cluster the same number in all."""
+        """The number of jobs in a band, chosen so that all clusters get equally many in total."""
         even = self.clusters // math.gcd(self.clusters, -(-self.tokens // self.band))
         return min(even * -(-min(_FEWEST_RUNS, self.clusters) // even), self.pairs)
 
@@ -96,27 +109,32 @@ class Matmul:
 
     @property
     def _sharing(self) -> int:
-        """The warpgroups that read each stage.
+        """The number of warpgroups that read each stage.
 
-        Two need fewer copies, but leave the matrix units idle while they consume their tiles. With
-        few features that would be much of the time, so they take turns instead.
+        Sharing a stage takes fewer copies, but leaves the tensor cores idle while both warpgroups
+        consume their tiles. With few features that would be much of the time, so they take turns.
         """
         return 1 if self.features <= _FEW_FEATURES else _GROUPS
 
     @property
     def _stages(self) -> int:
-        return 6 if self._sharing == 1 else 4  # 192 KiB.
+        return 6 if self._sharing == 1 else 4  # Either takes 192 KiB of shared memory.
 
     @property
     def _two_views(self) -> bool:
-        """A tiled copy takes a multiple of 8 rows. A plain one takes any, to the same places."""
+        """Whether the weight's stages are written through an untiled view and read as tiled.
+
+        A tiled copy needs a multiple of 8 rows. An untiled one takes any number, and puts the
+        entries in the same places.
+        """
         return self.class_axis == 0 and not is_interpreted()
 
     def launch(
         self, consumer: Callable[..., Consumer], inputs: Any, results: Any, name: str
     ) -> Any:
-        """Runs `consumer(job, store, inputs, results)`, on references, up to `inputs.tokens`.
+        """Runs the matmul for the first `inputs.tokens` rows, with a new `Consumer` for each job.
 
+        That is `consumer(job, store, inputs, results)`, where the last two hold references.
         `store(column, x)` writes `LINE` columns of a tile into `results.matrix`, if that is wanted.
         """
 
@@ -148,7 +166,8 @@ class Matmul:
         return _Scratch(
             plgpu.SMEM((stages, TILE, LINE), dtype, transforms=_TILED),
             weight,
-            # A waiter must see every phase of a barrier, so those that take turns have their own.
+            # A waiter must see every phase of a barrier, so warpgroups that take turns each have
+            # their own barriers.
             plgpu.Barrier(num_arrivals=2, num_barriers=stages * _GROUPS // self._sharing),
             plgpu.ClusterBarrier(
                 collective_axes=(PART,), num_arrivals=self._sharing, num_barriers=stages
@@ -170,7 +189,10 @@ class Matmul:
         return lax.fori_loop(0, turns, on_turn, state)
 
     def _over_pairs(self, job: Job, function: Callable[[Array, Any], Any], state: Any) -> Any:
-        """`function` takes each pair's first class. Shares interleave, which saves up to 3%."""
+        """Folds `function` over the job's pairs of tiles, giving it the first class of each.
+
+        The pairs of different shares are interleaved, which saves up to 3%.
+        """
         runs = self._runs
         count = lax.div(self.pairs - job.share + (runs - 1), runs)
         return lax.fori_loop(
@@ -200,12 +222,13 @@ class Matmul:
         count = self._over_jobs(
             inputs.tokens, lambda job, count: self._over_pairs(job, partial(on_pair, job), count), 0
         )
-        # A block must outlive the signals that its neighbour sends it.
+        # A block must not exit before the signals from the other block of its cluster arrive.
         pl.loop(0, jnp.minimum(count, stages))(lambda i: plgpu.barrier_wait(scratch.empty.at[i]))
 
     def _consume(self, consumer: Any, inputs: Any, results: Any, scratch: _Scratch) -> None:
         group = lax.axis_index(GROUP)
-        others = self._steps if self._sharing == 1 else 0  # The stages of the other's turn.
+        # The stages to skip, which belong to the other warpgroup's turn.
+        others = self._steps if self._sharing == 1 else 0
 
         def on_job(job: Job, slot: Array) -> Array:
             store = partial(_store, scratch.staging, results.matrix, job.row)
@@ -228,7 +251,7 @@ class Matmul:
             plgpu.wait_smem_to_gmem(0)
 
     def _multiply(self, scratch: _Scratch, slot: Array, total: Any) -> tuple[Array, Array]:
-        """A tile from the stages that begin at `slot`, and the slot after them."""
+        """Multiplies the stages from `slot` on. Returns the tile and the slot after them."""
         group, alone = lax.axis_index(GROUP), self._sharing == 1
         classes = slice(None) if alone else pl.ds(group * TILE, TILE)
 
@@ -251,7 +274,7 @@ class Matmul:
 
 
 def _store(staging: Any, matrix: Any, row: Array, column: Array, x: Array) -> None:
-    """Writes `LINE` columns of a tile. The copy engine drops what lies outside the matrix."""
+    """Writes `LINE` columns of a tile. The TMA drops what lies outside the matrix."""
     for slot in range(_SLOTS):
         buffer, top = staging.at[lax.axis_index(GROUP), slot], slot * LINE
         plgpu.wait_smem_to_gmem(_SLOTS - 1, wait_read_only=True)
@@ -261,11 +284,15 @@ def _store(staging: Any, matrix: Any, row: Array, column: Array, x: Array) -> No
 
 
 def choose_grid() -> tuple[int, int]:
-    """The clusters that fill this process's GPU, and their blocks. Any give the right result."""
+    """The number of clusters that fills this process's GPU, and the thread blocks in each.
+
+    The result of the matmul is right for any grid.
+    """
     if not is_interpreted():
         cores = (d.core_count for d in jax.local_devices() if hasattr(d, "compute_capability"))
         return next(cores, 132) // 2, 2
-    # A waiting warpgroup can hold one of XLA's threads, of which each core or device brings one.
+    # In the interpreter, a waiting warpgroup can block one of XLA's host threads. XLA has one of
+    # those for each core or device.
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if max(usable or 1, jax.local_device_count()) < 8:
         raise cannot_run("needs 8 cores or jax_num_cpu_devices=8 in the interpreter")

@@ -1,4 +1,4 @@
-"""The arithmetic of the kernels on logits: `_core`'s statistics and gradient, applied to tiles."""
+"""The arithmetic of the dense and head kernels: `_math.stats` and its gradient, on tiles."""
 
 import functools
 from collections.abc import Callable
@@ -17,17 +17,21 @@ _NO_COLUMN = np.int32(2**30)
 
 
 class RowInputs(NamedTuple):
-    """Each leaf has a value for each row, or one for all."""
+    """A kernel's inputs besides the logits. Each leaf has a value for each row, or one for all."""
 
-    label: Any  # None where a tile is known to hold none.
+    label: Any  # None if the tile is known to hold no label.
     scale: Array | None
-    classes: Array | None  # Later columns are padding.
-    row_mask: Any = None  # This and `others` are for the gradient.
+    classes: Array | None  # The number of classes. Later columns are padding.
+    row_mask: Any = None  # Needed only for the gradient, like `others`, which `LossVjp` reads.
     others: Any = None
 
 
 class Found(NamedTuple):
-    """What the kernel writes. Dead rows are arbitrary, as is the gap of a pivot held elsewhere."""
+    """What a kernel writes.
+
+    The statistics of ignored rows are arbitrary, and so is `shifted_target` if the target lies in
+    another block. `complete` masks both.
+    """
 
     shift: Any
     sums: Sums
@@ -40,13 +44,13 @@ LossVjp = Callable[[Array, Sums, RowInputs], Sums]
 
 
 class Partial(NamedTuple):
-    """What is known of a row from some of its classes."""
+    """The statistics of a row over some of its classes."""
 
     shift: Array
     sums: Sums
-    target_logit: Any  # 0 if the pivot is not among them, and None if nothing watches for it.
+    target_logit: Any  # 0 if the target is not among them. None if it is looked up instead.
     argmax: Argmax | None
-    top: Any = None  # The largest logit, if the shift is given and so does not follow it.
+    top: Any = None  # The largest logit. Tracked only if the shift is fixed in advance.
 
 
 class Edge(NamedTuple):
@@ -58,7 +62,7 @@ class Edge(NamedTuple):
 
 
 class Threads(Protocol):
-    """Those that share a row."""
+    """The threads that share a row. `across` reduces over them, and `spread` broadcasts back."""
 
     def across(self, reduce: Callable[..., Array], x: Array) -> Array: ...
 
@@ -72,6 +76,11 @@ class Fragment(NamedTuple):
 
 
 def nothing(form: Form, watch: bool, frozen: bool = False) -> Partial:
+    """The `Partial` of no classes.
+
+    With `watch`, it picks up the target's logit as the tiles pass. With `frozen`, its shift is to
+    be fixed in advance instead of following the maximum.
+    """
     zero: Any = np.float32(0)
     smoothing, entropy_sum = (
         zero if wanted else None for wanted in (form.smooths, form.wants_entropy)
@@ -83,7 +92,7 @@ def nothing(form: Form, watch: bool, frozen: bool = False) -> Partial:
 
 
 def _as_block(form: Form, tile: Fragment, column: Array, rows: RowInputs) -> tuple[Block, Array]:
-    """The tile as a block whose columns count from 0, and its pivot."""
+    """The tile as a block whose columns count from 0, and the target's column in it."""
     class_mask = None if rows.classes is None else column < rows.classes - tile.start
     if tile.edge is not None:
         inside = (column >= tile.edge.first - tile.start) & (column < tile.edge.stop - tile.start)
@@ -95,7 +104,7 @@ def _as_block(form: Form, tile: Fragment, column: Array, rows: RowInputs) -> tup
 def absorb(
     form: Form, partial: Partial, tiles: list[Fragment], column: Array, rows: RowInputs
 ) -> Partial:
-    """Adds `tiles` entry by entry. The shift moves once for all of them."""
+    """Adds `tiles` to `partial` elementwise. The shift is updated once for all of them."""
     return _absorb(form, partial, tiles, column, rows)[0]
 
 
@@ -119,7 +128,7 @@ def _absorb(
     form: Form, partial: Partial, tiles: list[Fragment], column: Array, rows: RowInputs
 ) -> tuple[Partial, list[Sums]]:
     pieces = [_as_block(form, tile, column, rows) for tile in tiles]
-    # Before they are widened, one instruction compares two half-precision entries.
+    # The maximum is taken before widening, as one instruction compares two half-precision entries.
     entries = [keep(piece.class_mask, piece.values, -jnp.inf) for piece, _ in pieces]
     top = functools.reduce(jnp.maximum, entries)
     largest = top.astype(jnp.float32)
@@ -162,7 +171,7 @@ def merge_threads(form: Form, threads: Threads, partial: Partial, scale: Array |
 
 
 def merge_blocks(form: Form, partials: list[Partial], scale: Array | None) -> Partial:
-    """Blocks that share a row look its pivot up."""
+    """Merges the thread blocks of a row. They look up the target's logit, so it is left out."""
     sums, shift = stats.add_rebased([(x.sums, x.shift) for x in partials], scale, form.steep)
     argmaxes = [x.argmax for x in partials if x.argmax is not None]
     argmax = functools.reduce(stats.higher_argmax, argmaxes) if argmaxes else None
@@ -181,23 +190,24 @@ def complete(block: Block, found: Found) -> tuple[Frame, Sums]:
     assert block.label is not None and found.sums.shifted_target is not None
     frame = Frame(keep(block.row_mask, found.shift), block.label, found.argmax, None)
     sums = stats.with_target(found.sums, stats.widened(block), frame, masked=False)
-    # The kernel's gap spares XLA a look-up in every row.
+    # Using the kernel's `shifted_target` spares XLA a look-up in every row.
     return frame, sums._replace(
         shifted_target=keep(stats.holds(block, block.label), found.sums.shifted_target)
     )
 
 
 def find_cotangent(loss_vjp: LossVjp, found: Found, rows: RowInputs) -> tuple[Sums, Array]:
-    """The slopes of each row, and its label for the second pass."""
+    """The cotangents of each row's sums, and its label for the second pass."""
     d_sums: Any = gradient.scaled_cotangent(loss_vjp(found.shift, found.sums, rows), rows.scale)
-    # A label that waits for the slopes keeps the compiler from saving each earlier comparison.
+    # The label is made to depend on the cotangents. Otherwise the compiler would save each of the
+    # first pass's comparisons with the label, to reuse them in the second.
     return d_sums, jnp.where(jnp.isnan(d_sums.sum_exp_others), -1, rows.label)
 
 
 def of_tile(
     form: Form, tile: Fragment, column: Array, rows: RowInputs, shift: Array, d_sums: Any
 ) -> Array:
-    """The gradient of live rows, which is 0 outside the tile's edge."""
+    """A tile's gradient, valid in the rows that count. It is 0 for the classes outside `edge`."""
     piece, target = _as_block(form, tile, column, rows)
     return gradient.d_logits(piece, column, target, shift, d_sums)
 
@@ -205,6 +215,8 @@ def of_tile(
 def differentiate(
     form: Form, tile: Fragment, column: Array, rows: RowInputs, shift: Array, d_sums: Any
 ) -> Array:
+    """The gradient as the dense kernel stores it: for the whole tile, and 0 in ignored rows."""
     result = of_tile(form, tile._replace(edge=None), column, rows, shift, d_sums)
-    # A dead row's slope is 0. A constant would be selected after the rounding, at thrice the cost.
+    # `d_sums.shifted_target` is 0 in an ignored row. With a constant 0, the compiler would select
+    # after the rounding, at three times the cost.
     return jnp.where(rows.row_mask, result, d_sums.shifted_target).astype(tile.values.dtype)

@@ -1,7 +1,8 @@
-"""Ways to deal logits [A, classes, B] over the threads, as tiles of a few classes each.
+"""Ways to distribute logits [A, classes, B] over threads, as tiles of a few classes each.
 
-A vector access must be aligned, and no access may leave the array. So the tiles that do not fit
-overlap their neighbours: the sums leave the overlap out, and the gradient is stored twice there.
+A vector access must be aligned, and no access may leave the array. So the classes that *whole*
+tiles cannot cover go in *edge* tiles, which overlap their neighbours. The sums leave the overlap
+out, and the gradient is stored twice there. "Block" here means a thread block.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from jaxloss._backends.hopper.partials import Edge
 from jaxloss._jax.mosaic import PART, block_index, load, store, strided, sync
 
 VECTOR_BYTES = 16
-_LINE = 64  # Entries. Blocks start on a whole cache line if they can.
+_LINE = 64  # Blocks start at a multiple of this many entries if they can, so on a cache line.
 
 
 class Place(NamedTuple):
@@ -35,7 +36,7 @@ class Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RowLayout:
-    """What all share. `shape` is that of the logits, and `tile` that of a tile."""
+    """The base class of the layouts. `shape` is that of the logits, and `tile` that of a tile."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -44,7 +45,7 @@ class RowLayout:
     step: int  # Tiles loaded before the first of them is used.
     parts: int = 1  # Blocks that share a row.
     stashes: bool = False  # Whether whole tiles wait in shared memory for the second pass.
-    copies: bool = False  # Whether the copy engine puts them there, all at once.
+    copies: bool = False  # Whether the TMA copies them there, all at once, before the first pass.
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -62,7 +63,7 @@ class RowLayout:
 
     @property
     def steps(self) -> int:
-        """The turns of the loop over whole tiles, which leaves up to a step of them over."""
+        """The iterations of the loop over whole tiles. Up to `step` tiles are left over."""
         return max(self.whole_tiles - (not self.copies), 0) // self.step
 
     @property
@@ -79,7 +80,7 @@ class RowLayout:
 
     @property
     def stash_shape(self) -> tuple[int, ...]:
-        """Unless they are copied, the tiles left over wait in registers instead."""
+        """Without a TMA copy, the left-over tiles wait in registers and need no room here."""
         count = self.whole_tiles if self.copies else self.steps * self.step
         return (count * self.tile[0], *self.tile[1:])
 
@@ -87,7 +88,7 @@ class RowLayout:
         return stash.at[pl.ds(index * self.tile[0], self.tile[0])]
 
     def whole(self, ref: Any, place: Place) -> Any:
-        """What the copy engine fetches."""
+        """The part of `ref` that the TMA copies into the stash."""
         return ref.at[place.rows]
 
     def scratch(self) -> Any:
@@ -99,7 +100,7 @@ class RowLayout:
         return Place(rows, 0, [Edge(classes - self.width, done, classes)] if done < classes else [])
 
     def columns(self) -> Any:
-        """Each entry's class, less the tile's first."""
+        """Each entry's class, counted from the tile's first."""
         return plgpu.broadcasted_iota(jnp.int32, self.tile, len(self.tile) - 1, layout=self.layout)
 
     def across(self, reduce: Callable[..., Array], x: Array) -> Array:
@@ -107,18 +108,18 @@ class RowLayout:
         return reduce(x, -1)
 
     def spread(self, x: Array) -> Array:
-        """A value for each row, for use with a tile."""
+        """Broadcasts a value for each row so that it combines with a tile."""
         return x
 
     def look_up(self, ref: Any, place: Place, column: Array) -> Array | None:
-        """The row's entry in `column`, if fetching it is cheaper than watching for it."""
+        """The row's entry in `column`, or None if it is cheaper to pick it up from the tiles."""
         return None
 
     def begin(self, ref: Any, place: Place, scratch: Any) -> None:
-        """Comes before the first `read`."""
+        """Called before the first `read`."""
 
     def end(self, ref: Any, place: Place, scratch: Any) -> None:
-        """Comes after the last `write`."""
+        """Called after the last `write`."""
 
     def view(self, ref: Any, place: Place, start: Any, scratch: Any, at_edge: bool) -> Any:
         return ref.at[place.rows, pl.ds(start, self.width)]
@@ -141,7 +142,7 @@ class BlocksPerRow(RowLayout):
 
     @property
     def skewed(self) -> bool:
-        """Whether rows start between vectors. Edges then pass through shared memory."""
+        """Whether rows can start at unaligned addresses. Edges then go through shared memory."""
         return self.shape[1] * self.dtype.itemsize % VECTOR_BYTES != 0
 
     @property
@@ -168,7 +169,8 @@ class BlocksPerRow(RowLayout):
         stop = base + jnp.where(part == self.parts - 1, longest, self._share)
         edges = []
         if self.skewed:
-            # The offset of the row itself may not fit in 32 bits.
+            # The distance to the next multiple of `_LINE`. It is computed modulo `_LINE`, because
+            # the row's offset may not fit in 32 bits.
             skew = (row & (_LINE - 1)) * (-classes % _LINE) & (_LINE - 1)
             edges.append(Edge(base, base, base + skew))
             base += skew
@@ -196,7 +198,8 @@ class BlocksPerRow(RowLayout):
             return ref.at[row, pl.ds(start, size) if size else start]
         with jax.enable_x64(True):
             offset = jnp.int64(row) * self.shape[1] + jnp.int64(start)
-            # The mask changes nothing, but the compiler loads vectors only on such a proof.
+            # The mask changes no value. It proves the alignment to the compiler, which loads
+            # vectors only then.
             offset = offset & -_LINE if aligned else offset
             return ref.at[pl.ds(offset, size) if size else offset]
 
@@ -223,7 +226,7 @@ class LanesPerRow(RowLayout):
     @functools.cached_property
     def layout(self) -> Any:
         rows, lanes = self.tile[0], THREADS // self.tile[0]
-        # The dimensions count from the end of the tiled shape, which must have none to spare.
+        # Dimensions count from the end of the tiled shape, which must have no unused ones.
         tiles: list[tuple[int, ...]] = [(rows, lanes * self.vector)]
         if lanes < 32:
             tiles.append((rows // 4, lanes * self.vector))
@@ -278,7 +281,7 @@ class ThreadPerRow(RowLayout):
 
 
 class ThreadPerShortRow(ThreadPerRow):
-    """The same for [rows, classes]. A block's rows pass through shared memory in one piece."""
+    """A thread for each row of [rows, classes]. A block stages all its rows in shared memory."""
 
     blocks = RowLayout.blocks
     place = RowLayout.place

@@ -1,4 +1,4 @@
-"""Picks a tiling and its sizes. The numbers were measured on an H100."""
+"""Picks the dense kernel's row layout and its sizes. The numbers were measured on an H100."""
 
 import dataclasses
 import math
@@ -17,17 +17,23 @@ from jaxloss._backends.hopper.row_layouts import (
 from jaxloss._math.numerics import power_below
 from jaxloss._math.stats import Form
 
+# In classes. A short row gets one thread if it is unaligned, and a long row gets whole thread
+# blocks. All other rows get up to a warp.
 _SHORT_ROW, _LONG_ROW = 128, 4096
-_USUAL_STASH = 72 * 1024  # Lets three blocks take turns at loading, summing and storing.
+# The bytes of shared memory in which a thread block keeps its logits. At this size three blocks fit
+# on a multiprocessor, and take turns at loading, summing and storing.
+_USUAL_STASH = 72 * 1024
+# For rows that `_MOST_PARTS` usual stashes cannot hold. Still longer rows are read twice.
 _LARGEST_STASH = 200 * 1024
 _MOST_PARTS = 8  # The largest cluster that every Hopper GPU can run.
+# Without a gradient, rows are split only as far as it takes to have this many thread blocks.
 _ENOUGH_BLOCKS = 4096
 
 
 def choose(
     shape: tuple[int, int, int], dtype: np.dtype, form: Form, second_pass: bool
 ) -> RowLayout:
-    """For logits [A, classes, B], where B is 1 or at least `THREADS`."""
+    """The layout for logits [A, classes, B], where B is 1 or at least `THREADS`."""
     rows, classes, inner = shape
     if inner > 1:
         vector = 2 if inner % 2 == 0 and inner >= 8 * THREADS else 1
@@ -47,7 +53,7 @@ def _long_rows(
     if not second_pass:
         parts = min(parts, _power_above(-(-_ENOUGH_BLOCKS // rows)))
         return BlocksPerRow((rows, classes), dtype, (THREADS * 4,), 4, step=8, parts=parts)
-    # Each entry of a vector has sums of its own, and with options they crowd the registers.
+    # Each entry of a vector has its own sums, so options that need more registers get short ones.
     vector = (
         4 if form.softcap or form.smooths or form.wants_argmax else VECTOR_BYTES // dtype.itemsize
     )
@@ -58,12 +64,12 @@ def _long_rows(
 def _medium_rows(rows: int, classes: int, dtype: np.dtype, second_pass: bool) -> RowLayout:
     most = VECTOR_BYTES // dtype.itemsize
     vector = math.gcd(classes, most)
-    # Enough lanes for a share of 128 entries each, and to touch 64 neighbouring bytes.
+    # Enough lanes that each has at most 128 entries, and that together they read 64 adjacent bytes.
     lanes = max(_power_above(-(-classes // 128)), 4 * most // vector)
     lanes = min(lanes, 32, power_below(classes // vector))
     width = max(min(lanes * most, power_below(classes // 4)), lanes * vector)
     tile = (THREADS // lanes, width)
-    # The copy engine takes aligned rows, and Pallas a whole number of bytes for each thread.
+    # The TMA needs aligned rows, and Pallas needs a whole number of bytes for each thread.
     copies = vector == most and tile[0] * classes * dtype.itemsize % THREADS == 0
     shape = (max(rows, tile[0]), classes)
     tiling = LanesPerRow(shape, dtype, tile, vector, step=2 if copies else 4)

@@ -1,8 +1,8 @@
 """The gradient of a block's sums in its values, laid out for XLA's GPU back end.
 
 It is written out, because the selects in JAX's transpose of `block_sums` cost up to a tenth more.
-It is also formed in slabs: a thread then takes four entries from each, where with only four in
-all it would wait on memory.
+It is also computed in slabs (see `slabs`), so that a thread loads four entries from each slab. With
+only four entries in all, it would wait on memory.
 """
 
 import dataclasses
@@ -36,7 +36,11 @@ def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array
 
 
 def masked_shift(block: Block, shift: Array) -> Array:
-    """A shift above any score spares dead rows an operand of their own."""
+    """The shift, raised above any score in ignored rows.
+
+    Their exponentials then stay finite, so a zero cotangent gives a zero gradient, and the row mask
+    need not be an operand.
+    """
     top = float(jnp.finfo(block.dtype).max) if block.form.softcap is None else 1
     return keep(block.row_mask, shift, top)
 
@@ -46,7 +50,7 @@ def masked_cotangent(block: Block, cotangent: Sums) -> Any:
 
 
 def scaled_cotangent(cotangent: Sums, scale: Array | None) -> Sums:
-    """The cotangent with the factor that is common to a row, as `d_logits` takes it."""
+    """The cotangent with `scale` folded into that of `sum_exp_others`, as `d_logits` expects."""
     if scale is None or cotangent.sum_exp_others is None:
         return cotangent
     return cotangent._replace(sum_exp_others=cotangent.sum_exp_others * scale)
@@ -60,7 +64,8 @@ def _of_target(block: Block, column: Array, target: Array, at_target: Array) -> 
 @jax.jit
 def _of_any_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: Any) -> Array:
     x = stats.widened(block).values
-    # What is scrubbed here has already made the cotangent NaN, unless its row is dead.
+    # Padding and logits whose score is NaN or +inf become -inf, so that ignored rows get a gradient
+    # of 0. In a row that counts, such a logit has already made the cotangent NaN.
     usable = x < jnp.inf if block.form.softcap is None else ~jnp.isnan(x)
     scrubbed = dataclasses.replace(
         block, values=keep(keep(block.class_mask, usable, False), x, -jnp.inf)
@@ -69,7 +74,7 @@ def _of_any_logits(block: Block, column: Array, target: Array, shift: Array, d_s
 
 
 def d_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: Any) -> Array:
-    """The gradient of live rows, in the compute type."""
+    """The gradient in the logits, in the compute type. It is valid in the rows that count."""
     form, wide = block.form, stats.widened(block)
     scores, pull_back = jax.vjp(lambda x: stats.score(x, form), wide.values)
     distance = stats.distance_from(shift, scores, block.scale, form.steep)

@@ -1,4 +1,4 @@
-"""Cutting a block into slabs, so that one GPU thread works on an entry of each."""
+"""Cuts a block into slabs: slices along one axis, with one GPU thread working on all of them."""
 
 import dataclasses
 
@@ -25,7 +25,8 @@ def aligned_width(size: int, count: int) -> int:
 def numbered(block: Block) -> tuple[Block, Array]:
     """The block without its row mask, and the column number of every entry.
 
-    A slice of a full-sized iota fuses, where XLA would store a short iota plus an offset.
+    The numbers have the block's full shape because XLA fuses a slice of such an iota. It would
+    write a short iota plus an offset to memory.
     """
     x, axis = block.values, block.form.axis
     column = lax.broadcasted_iota(jnp.int32, x.shape, axis, out_sharding=shown_sharding(x))

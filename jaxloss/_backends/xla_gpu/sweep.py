@@ -1,8 +1,8 @@
 """A block's statistics in one read of the logits, laid out for XLA's GPU back end.
 
-The class axis is cut into a few slabs, and a thread handles the entries at one offset in all
-of them. Those form a tiny block, summed in registers about its own maximum, and one
-`lax.reduce` merges such blocks. Merging single entries would be bound by arithmetic. A short
+The class axis is cut into a few slabs, and a thread handles the entries at one offset in all of
+them. Those form a tiny block, which is summed in registers with its own maximum as the shift, and
+one `lax.reduce` merges such blocks. Merging single entries would be bound by arithmetic. A short
 class axis gets one slab for each class and no reduction at all.
 """
 
@@ -22,8 +22,10 @@ from jaxloss._math.stats import Argmax, Block, Frame, Sums
 
 State = TypeVar("State")
 
-MOST_CLASSES = 2**24  # Column numbers pass through float32.
+MOST_CLASSES = 2**24  # Column numbers pass through float32, which is exact up to here.
+# The most entries that a thread sums at once. Up to this many classes, each is a slab.
 MOST_SLABS = 32
+# The usual number of slabs with class indices, and with soft labels.
 _USUAL_SLABS, _SOFT_SLABS = 16, 4
 _WIDEST_SLAB = 16384  # XLA splits a wider reduction into two, and the first of them is slow.
 _WARP = 32
@@ -64,10 +66,11 @@ def _slabs(block: Block) -> Iterator[tuple[Block, Array]]:
 
 
 def _reduce(state: State, unit: State, merge: Callable[[State, State], State], axis: int) -> State:
-    """Merges a tree of floats along `axis`. Its first leaf has the full shape.
+    """Reduces a tree of floats along `axis` with `merge`. Its first leaf has the full shape.
 
-    The leaves travel in pairs, as complex numbers. XLA charges shared work once for each
-    operand of a reduction that it feeds, and would rather write it to memory than pay twice.
+    The leaves are packed in pairs, as complex numbers, so that the reduction has fewer operands.
+    XLA's cost model counts shared work once for each operand that it feeds, and would write that
+    work to memory instead of fusing it twice.
     """
     leaves, structure = jax.tree.flatten(state)
     leaves = [x + jnp.zeros_like(leaves[0]) for x in leaves]
@@ -117,8 +120,8 @@ _class_terms = jax.jit(stats.class_terms)
 def sweep(block: Block) -> tuple[Frame, Sums]:
     """The frame and the sums of a block of logits.
 
-    Soft labels take a pass more, for their pivot. XLA runs the search for the peak that
-    metrics need in the same kernel as the sums.
+    Soft labels take an extra pass, to find the argmax that serves as their target. When only the
+    metrics need the argmax, XLA finds it in the same kernel as the sums.
     """
     block = stats.widened(block)
     slabs, axis = list(_slabs(block)), block.form.axis
@@ -135,7 +138,8 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
         sums = jax.tree.map(lambda x: x.sum(axis, keepdims=True), across(frame.shift))
     else:
         entries = [stats.keep(slab.class_mask, slab.values, -jnp.inf) for slab, _ in slabs]
-        # The same maximum in two orders, so that each feeds one operand (see `_reduce`).
+        # The maximum is computed twice, in opposite orders, so that XLA sees two values that each
+        # feed one operand of the reduction (see `_reduce`).
         shift, twin = (
             stats.shift_for(functools.reduce(jnp.maximum, order), block.form)
             for order in (entries, entries[::-1])

@@ -19,9 +19,10 @@ Scalar: TypeAlias = Any
 """A number or a 0-d array, which may be traced."""
 
 MASK_VALUES = "a floating mask must hold only 0 and 1, since other factors are weights, not a mask"
-_OURS = ("jaxloss", "jax")  # JAX's frames lie between ours where a call passes through a rule.
+# `warn` skips frames of these packages. JAX's frames lie between ours in a derivative rule.
+_OURS = ("jaxloss", "jax")
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
-MOST_ALONG_AXIS = 2**30  # Positions are int32, with room for padding and for marks out of range.
+MOST_ALONG_AXIS = 2**30  # Positions are int32, with room for padding and out-of-range markers.
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ def warn(message: str) -> None:
 
 
 def as_array(name: str, value: ArrayInput) -> Any:
-    """A JAX array, or a NumPy array for host data, whose 64-bit integers JAX would wrap."""
+    """Converts to an array. Host data stays NumPy, because JAX would wrap its 64-bit integers."""
     if isinstance(value, jax.Array):
         return value
     if hasattr(value, "__jax_array__"):
@@ -106,7 +107,7 @@ def index_array(name: str, value: ArrayInput) -> Any:
 def mask_array(value: ArrayInput) -> Any:
     """A mask of booleans, of integers where any nonzero value is true, or of floats 0 and 1.
 
-    Only floats whose values are not known yet stay floats; `targets.read_mask` checks those.
+    Floats stay floats only if their values are unknown; `_math.targets.read_mask` checks those.
     """
     array = as_array("mask", value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
@@ -120,7 +121,7 @@ def mask_array(value: ArrayInput) -> Any:
 
 
 def saturate(indices: Any, high: int) -> Any:
-    """Integers of any width as int32, with negative ones at -1 and large ones at `high`."""
+    """Converts integers of any width to int32, clipped to `[-1, high]`."""
     xp = np if isinstance(indices, np.ndarray) else jnp
     high = jax.core.min_dim(high, min(jnp.iinfo(indices.dtype).max, 2**31 - 1))
     capped = xp.minimum(indices, xp.asarray(high, indices.dtype))
@@ -155,7 +156,7 @@ def static_int(name: str, value: Any) -> int:
 
 
 def check_size(what: str, size: Any) -> None:
-    """Raises past the limit of one axis. A symbolic size, from `jax.export`, cannot be checked."""
+    """Raises if an axis is too long. A symbolic size, from `jax.export`, cannot be checked."""
     if isinstance(size, int) and size > MOST_ALONG_AXIS:
         raise ValueError(f"there may be 2**30 {what}, got {size}; split the call")
 
@@ -170,7 +171,7 @@ def one_of(name: str, value: Any, choices: Sequence[str | None]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-# The tests use comparisons only, so that they serve for concrete and for traced values.
+# Each option's range, in words and as a predicate that works on concrete and on traced values.
 SCALAR_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "label_smoothing": ("in [0, 1]", lambda x: (x >= 0) & (x <= 1)),
     "z_loss": ("finite and not negative", lambda x: (x >= 0) & (x < np.inf)),
@@ -199,7 +200,7 @@ def scalar(name: str, value: Scalar | None, *, off: float | None = None) -> Any:
 
 
 def past_the_guard(number: Any) -> Any:
-    """An option as `jit` may take it. Under a transfer guard, a float needs an explicit copy."""
+    """Prepares an option for `jit`. Under a transfer guard, a float needs an explicit copy."""
     guarded = jax.transfer_guard_host_to_device.value not in (None, "allow")
     return jax.device_put(number) if guarded and isinstance(number, float) else number
 

@@ -1,1 +1,1 @@
-"""All that leans on parts of JAX which may change in any release."""
+"""Code that depends on parts of JAX that may change in any release."""

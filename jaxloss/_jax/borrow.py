@@ -1,6 +1,6 @@
-"""Gives values that were found some other way the derivative of their definition.
+"""Attaches the derivative of a reference implementation to values computed some other way.
 
-A `custom_jvp` would do, but up to JAX 0.11 the gradient of a `scan` drops such rules from its
+A `custom_jvp` could do this, but up to JAX 0.11 the gradient of a `scan` drops such rules from its
 body. The values would then look constant, and second derivatives would silently be wrong.
 """
 
@@ -21,7 +21,10 @@ _borrow.multiple_results = True
 
 
 def borrow_derivative(values: Tree, definition: Callable[..., Tree], *arguments: Any) -> Tree:
-    """`values`, which equal `definition(*arguments)`. That runs only when it is differentiated."""
+    """Returns `values`, which must equal `definition(*arguments)`, with the derivative of that.
+
+    `definition` runs only when the result is differentiated.
+    """
     leaves, structure = jax.tree.flatten(values)
     operands, given = jax.tree.flatten(arguments)
 

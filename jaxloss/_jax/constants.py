@@ -7,9 +7,10 @@ from jaxloss import _checks as checks
 
 
 def is_one(x: Any) -> bool:
-    """Under `jit` even a constant is a tracer, which `full_lower` unwraps.
+    """Whether `x` is known to be 1 at trace time.
 
-    JAX plans to delete that method. No cotangent under `jit` is then known to be 1.
+    Under `jit` even a constant is a tracer, which `full_lower` unwraps. JAX plans to delete that
+    method. Without it, this returns False for every tracer, which is slower but still correct.
     """
     with contextlib.suppress(AttributeError, NotImplementedError):
         x = x.full_lower()

@@ -1,7 +1,7 @@
 """A kernel call that is built only when its program is lowered, after every transformation.
 
-By then it is known which results are used, so a gradient that nothing reads is never written.
-The mapped axes of `vmap` and the shards of Explicit mesh axes are known too, and the platform.
+By then it is known which results are used, so a gradient that nothing reads is never written. The
+`vmap` axes, the shards of Explicit mesh axes and the platform are known too.
 """
 
 import functools
@@ -19,27 +19,31 @@ from jaxloss._checks import cannot_run
 from jaxloss._sharding.layout import axes_of, mesh_of, on_mesh, place, shown_layout, spec_for
 
 Builder = Callable[..., Any]
-"""Takes the types of the wanted results, with None for the others, and then the operands."""
+"""Runs a kernel, given the types of its results (None for unused ones) and then its operands."""
 
 _call = Primitive("jaxloss_kernel")
 _call.multiple_results = True
 
 
 class _Spec(NamedTuple):
-    named: bool  # If not, the call lies in a branch for CUDA alone.
+    # The user asked for the kernel by name. If not, the call is in a branch that only CUDA runs.
+    named: bool
     kernel: Builder
     rank: int | None
-    operands: Any  # The structures of both trees.
+    operands: Any  # This and `results` are pytree structures.
     results: Any
-    like: tuple[tuple[int, Any] | None, ...]  # Each wanted result's model operand, and its type.
+    # For each result, the index of the operand whose shape it has, and its dtype. None if unused.
+    like: tuple[tuple[int, Any] | None, ...]
 
 
 def call(named: bool, kernel: Builder, rank: int | None, results: Any, *operands: Any) -> Any:
-    """Calls `kernel`, which has no derivative. Each result is given as `(operand, dtype)`.
+    """Calls `kernel`, which has no derivative.
 
-    Operands of rank 0 stay so unless `vmap` maps them. The others get each mapped axis in front,
-    unless the kernel takes only a first operand of `rank`: it is then called for each example.
-    The first operand leads the layout on a mesh, and its rows must be independent of each other.
+    `results` is a tree of `(operand, dtype)` pairs: each result has the shape of that operand.
+
+    Under `vmap`, each mapped axis is put in front of every operand except unmapped scalars. If
+    `rank` is given, the kernel accepts only a first operand of that rank, and is called once per
+    example. On a mesh, all operands are sharded like the first, whose rows must be independent.
     """
     leaves, operand_tree = jax.tree.flatten(operands)
     pairs, result_tree = jax.tree.flatten(results, is_leaf=lambda x: type(x) is tuple)
@@ -63,7 +67,7 @@ def _eagerly(*operands: Array, spec: _Spec) -> list[Array]:
 
 
 def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], Any]:
-    equation = others[-1]  # JAX 0.12 has an argument more.
+    equation = others[-1]  # JAX 0.12 passes one more argument.
     if not any(used):
         return [False] * len(equation.invars), None
     spec, flags = equation.params["spec"], iter(used)
@@ -95,13 +99,13 @@ def _local_types(spec: _Spec, operands: Any) -> list[Any]:
 
 
 def _blanks(*operands: Array, spec: _Spec) -> list[Array]:
-    """For results that are empty, or never computed."""
+    """Zeros, for results that are empty or belong to a branch that never runs."""
     return [jnp.zeros(x.shape, x.dtype) for x in jax.tree.leaves(_local_types(spec, operands))]
 
 
 def _compiled(spec: _Spec, *operands: Array) -> list[Array]:
     shape = operands[0].shape
-    symbolic = not all(isinstance(size, int) for size in shape)  # Only a mapped axis can be.
+    symbolic = not all(isinstance(size, int) for size in shape)  # Only `vmap` axes can be.
     if symbolic or len(shape) > (spec.rank or len(shape)):
 
         def on_slices(slices: list[Any]) -> list[Array]:
@@ -114,7 +118,7 @@ def _compiled(spec: _Spec, *operands: Array) -> list[Array]:
 
 
 def _interpreted(spec: _Spec, *operands: Array) -> list[Array]:
-    """In a callback, because the interpreter's side effects would bar most transformations."""
+    """Interprets the kernel in a callback, as its side effects would block most transformations."""
     from jaxloss._jax.mosaic import interpret
 
     run = interpret(functools.partial(_compiled, spec))
@@ -122,7 +126,7 @@ def _interpreted(spec: _Spec, *operands: Array) -> list[Array]:
 
 
 def _on_shards(run: Callable[..., list[Array]], *operands: Array, spec: _Spec) -> list[Array]:
-    if operands[0].size == 0:  # A `vmap` over nothing.
+    if operands[0].size == 0:  # A `vmap` over an empty axis.
         return _blanks(*operands, spec=spec)
     mesh, layout = mesh_of(operands), shown_layout(operands[0])
     if not (explicit := axes_of(mesh, AxisType.Explicit)):
@@ -139,6 +143,7 @@ def _on_shards(run: Callable[..., list[Array]], *operands: Array, spec: _Spec) -
 
 
 def _elsewhere(context: Any, *operands: Any, spec: _Spec) -> Any:
+    """The lowering for platforms other than CUDA."""
     from jaxloss._jax.mosaic import is_interpreted
 
     if spec.named and not is_interpreted():

@@ -1,11 +1,11 @@
-"""Names the faults in traced values to `checkify`, with no effect on any other program.
+"""Reports invalid traced values to `checkify`, without affecting programs that do not use it.
 
-`checkify.debug_check` would do, but JAX counts it as a side effect even where nothing checks it.
-A step with an effect is dispatched from Python instead of C++, cannot be serialised, and breaks
-Flax's `nn.scan`. So faults pass through an identity, which only `checkify` turns into a check.
+`checkify.debug_check` could do this, but JAX counts it as a side effect even without `checkify`. A
+step with an effect is dispatched from Python instead of C++, cannot be serialised, and breaks
+Flax's `nn.scan`. So error flags pass through an identity that only `checkify` turns into a check.
 
-Giving `checkify` that rule takes two private names, the only ones in jaxloss. With a JAX that
-lacks them, `debug_check` takes over.
+Registering that rule takes two private JAX names, the only ones that jaxloss imports. If JAX lacks
+them, `debug_check` is the fallback.
 """
 
 from collections.abc import Callable
@@ -23,9 +23,10 @@ _fault = identity_primitive("fault")
 
 
 def reported(bad: Array, message: str) -> Array:
-    """`bad`, which fails under `checkify` if any entry is true. `{}` becomes their number.
+    """Returns `bad`. Under `checkify`, fails with `message` if any entry is true.
 
-    The caller must compute with the result, or JAX may drop the check as dead code.
+    `{}` in the message becomes the number of true entries. The caller must use the result, or JAX
+    may drop the check as dead code.
     """
     if _HAS_RULE:
         return _fault.bind(bad, message=message)[0]

@@ -1,4 +1,4 @@
-"""Lets a kernel call the maths in `_core`, by restating it in what Mosaic GPU can lower."""
+"""Lets kernels call `jax.numpy` code such as `_math`, by rewriting it for Mosaic GPU to lower."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-# A kernel hands its sums to XLA, which takes the exact logarithms of the loss. What is left
-# here, the gradient of the objective, needs these two only to an absolute error.
+# Replacements for primitives that Mosaic GPU cannot lower. Those for `log1p` and `expm1` lose
+# relative accuracy near 0. That is safe: XLA computes the loss from the kernel's sums, and the
+# kernel uses these two only for the objective's gradient, where a small absolute error is enough.
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "log1p": lambda x: jnp.log(1 + x),
     "expm1": lambda x: jnp.exp(x) - 1,
@@ -19,7 +20,7 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` of trees of arrays. It is traced once for each set of types."""
+    """Wraps a function of pytrees for use in a kernel. It is traced once for each set of types."""
     trace = jax.make_jaxpr(function, return_shape=True)
 
     def restated(*args: Any) -> Any:
@@ -44,7 +45,7 @@ def _evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
         elif name in _STAND_INS:
             results = [_STAND_INS[name](*operands)]
         elif name == "div" and isinstance(equation.invars[1], Literal):
-            results = [operands[0] * (1 / operands[1])]  # As XLA does: a division is dear.
+            results = [operands[0] * (1 / operands[1])]  # As XLA does: division is slow.
         else:
             result = equation.primitive.bind(*operands, **equation.params)
             results = result if equation.primitive.multiple_results else [result]

@@ -18,10 +18,10 @@ _alike = identity_primitive("mapped_alike")
 
 
 def mapped_alike(results: Tree, inputs: Any, axes: Axes = ()) -> Tree:
-    """`results`, all mapped along axis 0 by a `vmap` that maps any argument or is named in `axes`.
+    """Returns `results`, batched on axis 0 if a `vmap` maps any argument or is named in `axes`.
 
-    JAX maps a `custom_vjp` and its forward rule apart, and assumes without a check that their
-    results come out mapped alike. Two ways to compute a value need not depend on the same inputs,
+    JAX batches a `custom_vjp` function and its forward rule separately, and assumes without
+    checking that their results are batched in the same way. The two may depend on different inputs,
     so both pass their results through here.
     """
     leaves, structure = jax.tree.flatten(results)
@@ -50,10 +50,10 @@ def vmap_axis_sizes(axes: Axes) -> AxisSizes:
 
 
 def with_axes_bound(function: Callable[..., Tree], sizes: AxisSizes) -> Callable[..., Tree]:
-    """`function`, for a derivative rule that has collectives in a loop.
+    """Wraps a derivative rule that has collectives in a loop, to keep `vmap` axis names bound.
 
-    Under `grad` of `vmap` the rule is mapped too, but it can be traced after the `vmap` has
-    returned and its axis name is gone. So it is traced here with the name, into one `jit` call.
+    Under `grad` of `vmap` the rule is batched too, but it may be traced after the `vmap` has
+    returned and its axis name is unbound. So it is traced here, with the name, into one `jit` call.
     """
 
     def bound(*args: Any) -> Tree:

@@ -1,4 +1,4 @@
-"""The settings and the few operations that the kernels build on."""
+"""Launch settings and thin, version-independent wrappers of Mosaic GPU for the kernels."""
 
 import threading
 from collections.abc import Callable
@@ -11,10 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+# The axis names for clusters in the grid, blocks in a cluster and warpgroups in a block.
 BLOCK, PART, GROUP = "jaxloss_block", "jaxloss_cluster", "jaxloss_warpgroup"
 
 _plgpu: Any = plgpu  # For names that JAX 0.10 lacks.
-_interpreter = threading.Lock()  # It has one state for the whole process.
+_interpreter = threading.Lock()  # The interpreter's state is global to the process.
 
 
 def launch(
@@ -28,9 +29,9 @@ def launch(
     parts: int = 1,
     groups: int = 1,
 ) -> Any:
-    """Runs `body` on references to three trees, in `blocks` clusters of `parts` blocks each.
+    """Runs `body(operands, results, scratch)` on refs, in `blocks` clusters of `parts` blocks.
 
-    A block has `groups` warpgroups. An operand of rank 0 arrives as its value.
+    Each block has `groups` warpgroups. A scalar operand is passed as a value, not as a ref.
     """
     leaves, structure = jax.tree.flatten((operands, results, scratch))
     first_result = len(jax.tree.leaves(operands))
@@ -54,7 +55,8 @@ def launch(
             compiler_params=plgpu.CompilerParams(
                 approx_math=True,
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
-                unsafe_no_auto_barriers=True,  # Or each store has two. The kernels call `sync`.
+                # Mosaic would put two barriers on each store. The kernels call `sync` instead.
+                unsafe_no_auto_barriers=True,
             ),
             **cluster,
             **threads,
@@ -90,12 +92,12 @@ def block_index() -> Array:
 
 def sync() -> None:
     """Waits for the warpgroup, so that its threads see each other's stores."""
-    if not is_interpreted():  # There it is one thread.
+    if not is_interpreted():  # The interpreter runs a warpgroup as one thread.
         plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
 def strided(shape: tuple[int, ...], vector: int = 1) -> Any:
-    """The layout in which the threads take turns, each at `vector` neighbouring entries."""
+    """The layout that assigns entries to threads round-robin, `vector` adjacent ones at a time."""
     return plgpu.Layout.WG_STRIDED(shape, vec_size=vector)
 
 
@@ -113,18 +115,18 @@ def store(ref: Any, x: Any, layout: Any) -> None:
     x = x if layout is None else plgpu.layout_cast(x, layout)
     if jax.__version_info__ < (0, 12) or is_interpreted():
         ref[...] = x
-    else:  # Since then an assignment refuses a layout that it cannot prove to be fast.
+    else:  # From JAX 0.12, an assignment rejects a layout that it cannot prove to be fast.
         _plgpu.store(ref, x, optimized=False)
 
 
 def union(*views: Any) -> Any:
-    """Shared memory with several types."""
+    """One region of shared memory that can be accessed as any of `views`."""
     home: Any = pl if hasattr(pl, "RefUnion") else plgpu
     return home.RefUnion(*views)
 
 
 def side_by_side(pieces: list[Array]) -> Array:
-    """Joins pieces of a matrix product's result along their columns."""
+    """Concatenates pieces of a matmul's result along their columns."""
     if jax.__version_info__ >= (0, 11):
         return jnp.concatenate(pieces, 1)
     layout, (rows, width) = plgpu.Layout.WGMMA, pieces[0].shape

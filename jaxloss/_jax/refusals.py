@@ -1,8 +1,8 @@
-"""Errors that name the fix, for derivatives that JAX would refuse in terms of our internals.
+"""Replaces JAX's errors for unsupported derivatives with errors that say what to do.
 
-Whether a tangent is evaluated (`jax.jvp`) or transposed (`jax.grad`) is not known while it is
-traced. So the tangents pass through an identity that raises when the unsupported one happens,
-placed where JAX reaches it just before it would raise its own error.
+While a tangent is traced, it is not known whether it will be evaluated (`jax.jvp`) or transposed
+(`jax.grad`). So tangents pass through an identity that raises in the unsupported case. It is placed
+so that JAX reaches it just before raising its own error, which would name our internals.
 """
 
 from collections.abc import Callable
@@ -17,12 +17,12 @@ from jaxloss._sharding.axes import Tree
 
 
 def refusing_forward_mode(inputs: Tree) -> Tree:
-    """All the inputs of a `custom_vjp`, whose tangents can be transposed but not evaluated."""
+    """Marks all the inputs of a `custom_vjp`, so that forward mode raises a helpful error."""
     return _through(_rule_inputs, inputs)
 
 
 def refusing_reverse_mode(results: Tree) -> Tree:
-    """The results of a loop of traced length, whose tangents can only be evaluated."""
+    """Marks the results of a loop of traced length, so that reverse mode raises a helpful error."""
     return _through(_loop_results, results)
 
 
@@ -53,7 +53,7 @@ def _no_forward_mode(*_: Any) -> Any:
 
 
 def _not_mapped(axis: Any, operands: Any, dimensions: Any) -> Any:
-    """`jax.jacfwd` maps the tangents, and would meet JAX's own error before any is evaluated."""
+    """Raises on batched tangents: `jax.jacfwd` would hit JAX's error before evaluating any."""
     if dimensions[0] is not None:
         _no_forward_mode()
     return _input_tangent.bind(*operands), dimensions
@@ -75,8 +75,8 @@ mlir.register_lowering(_input_tangent, _no_forward_mode)
 batching.fancy_primitive_batchers[_input_tangent] = _not_mapped
 _result_tangent = _linear_identity("result_tangent", _no_reverse_mode)
 
-# The first derivative replaces the `custom_vjp` by its rules, which do have a forward mode, so
-# the primals lose their mark. A loop stays a loop, so its results keep theirs.
+# Differentiating once replaces a `custom_vjp` by its rules, which support forward mode, so the JVP
+# rule drops the marker from the primals. A loop remains a loop, so its results keep the marker.
 _rule_inputs, _loop_results = map(identity_primitive, ("rule_inputs", "loop_results"))
 ad.primitive_jvps[_rule_inputs] = lambda primals, tangents: (
     list(primals),

@@ -10,9 +10,10 @@ from jaxloss._jax.mapped import mapped_alike
 
 
 def perturbed(arguments: Any) -> Any:
-    """The wanted leaves among the arguments of a forward rule with `symbolic_zeros`.
+    """The differentiated leaves among the arguments of a forward rule with `symbolic_zeros`.
 
-    With `jax_remat3`, `jax.checkpoint` calls the rule with every leaf perturbed, integers too.
+    The dtype is checked because, with `jax_remat3`, `jax.checkpoint` marks every leaf as perturbed,
+    even integers.
     """
 
     def if_wanted(x: Any) -> Any:
@@ -32,21 +33,22 @@ def filled(wanted: Any, tree: Any) -> Any:
 
 
 def save_wanted(wanted: Any, inputs: Any, result: Any) -> Any:
-    """`wanted` as residuals of a `custom_vjp`, whose layout is the same whatever is wanted.
+    """Packs `wanted` as `custom_vjp` residuals whose structure does not depend on what is wanted.
 
-    A cached `jit` shares one `custom_vjp` between all its callers. JAX traces the forward rule
-    once for each set of perturbed inputs, but remembers the residuals' tree, and their axes under
-    `vmap`, from the latest trace only. A backward pass would read its residuals by the layout of
-    another call. So each leaf of `inputs` gets an array, which is a boolean scalar if it is not
-    wanted, and all are mapped whenever the rule's `result` is. (An empty array that leaves a
-    `shard_map` can crash the compiler of JAX 0.11.2.)
+    A cached `jit` shares one `custom_vjp` between all its callers. JAX traces the forward rule once
+    for each set of perturbed inputs, but remembers the residuals' tree and `vmap` axes only from
+    the latest trace. A backward pass could then read its residuals with another call's structure.
+    So every leaf of `inputs` gets an array, and all are batched whenever the rule's `result` is.
+
+    An unwanted leaf gets a boolean scalar. An empty array would not do, because returning one from
+    a `shard_map` can crash the compiler of JAX 0.11.2.
     """
     absent = jax.tree.map(lambda _: jnp.zeros((), bool), inputs)
     return mapped_alike(filled(wanted, absent), result)
 
 
 def save_flags(wanted: Any, inputs: Any) -> Any:
-    """As `save_wanted`, if only the places of the wanted leaves matter."""
+    """Like `save_wanted`, but saves only which leaves are wanted, not their values."""
     return save_wanted(jax.tree.map(lambda _: jnp.zeros(()), wanted), inputs, None)
 
 

@@ -1,4 +1,4 @@
-"""The terms of divergences between distributions `p` and `q`, from their finite logarithms."""
+"""Per-class terms of divergences between `p` and `q`, computed from finite log-probabilities."""
 
 from collections.abc import Callable
 
@@ -9,8 +9,8 @@ from jax import Array
 def _kl(log_p: Array, log_q: Array) -> Array:
     """`p log(p / q) + q - p`, whose last two terms add up to 0 over the classes.
 
-    Each is then at least 0 and of second order in `p - q`, so that a small divergence is not a
-    difference of large sums, and the rounding of the normalisers drops out.
+    With them, the value for each class is non-negative and of second order in `p - q`. So a small
+    divergence is not a difference of large sums, and rounding errors in the normalisers cancel.
     """
     ratio, p = log_p - log_q, jnp.exp(log_p)
     near = abs(ratio) < 1

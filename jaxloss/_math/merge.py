@@ -1,7 +1,7 @@
 """Merges the statistics of blocks of classes. Over a mesh it takes one `pmax` and one `psum`.
 
-In a caller's `shard_map` this lies outside the custom derivative rule, so JAX transposes the
-collectives itself.
+Inside a caller's `shard_map`, the merge runs outside the custom derivative rule, so JAX transposes
+the collectives itself.
 """
 
 from collections.abc import Callable
@@ -16,8 +16,9 @@ from jaxloss._math.stats import Argmax, Frame, Sums, exponent, keep, rebase
 from jaxloss._sharding.axes import Axes, packed
 
 _ALONG_AXIS: Any = {lax.pmax: jnp.max, lax.pmin: jnp.min, lax.psum: jnp.sum}
-_NO_CLASS = 2**31 - 1
-_DIGIT = 2**16  # A column number travels as two digits, each exact in float32.
+_NO_CLASS = 2**31 - 1  # Larger than any column, so it matches none and loses every `pmin`.
+# A column goes through the `psum` as two digits in this base, each of which is exact in float32.
+_DIGIT = 2**16
 
 
 def merge(
@@ -30,10 +31,11 @@ def merge(
     steep: bool,
     stacked: bool = False,
 ) -> tuple[Frame, Sums]:
-    """The frame and sums of whole rows, with the pivot only if the blocks chose it.
+    """The frame and sums of whole rows. The frame has a target only if the blocks chose their own.
 
-    `first` is each block's first class. If `stacked`, a leading axis holds several blocks of this
-    shard. Peaks, if wanted, take a `pmin` more. Without a normaliser there is no shift to agree on.
+    `first` is the index of each block's first class. If `stacked`, a leading axis holds several
+    blocks of this shard. Merging argmaxes takes an extra `pmin`. Probabilities and
+    log-probabilities have no shift to merge.
     """
 
     def across(collective: Any, tree: Any) -> Any:
@@ -60,7 +62,8 @@ def merge(
     if lead is None or frame.target is None:
         target, sums = None, across(lax.psum, sums._replace(has_target=None))
     else:
-        # Not by the shift: XLA may compute a soft-capped one twice, and round it differently.
+        # Compare raw logits, not shifts: XLA may compute a soft-capped shift twice and round it
+        # differently.
         leads = jnp.asarray(lead == frame.target_logit)
         target, sums = _add_with_one_target(frame.target + first, sums, leads, scale, across)
     shift = jnp.zeros_like(jax.tree.leaves(sums)[0]) if shift is None else shift
@@ -73,10 +76,11 @@ def merge(
 def _add_with_one_target(
     column: Array, sums: Sums, leads: Array, scale: Array | None, across: Callable[..., Any]
 ) -> tuple[Array, Sums]:
-    """With soft labels every shard has chosen a pivot `column`, and a row can have only one.
+    """Adds blocks that each chose their own target `column` (soft labels), keeping one per row.
 
-    The shard with the largest logit keeps its pivot. If several tie, none does: the loss of
-    such a row is not tiny. Only the `psum` reveals a tie, so it carries both outcomes.
+    The block with the largest logit, where `leads` is true, keeps its target. The others add theirs
+    back into their sums. If several blocks tie, the row gets no target, which is safe because its
+    loss cannot be tiny. A tie shows only after the `psum`, so that carries the sums for both cases.
     """
     sum_exp_others, soft_sum, mass, _, _, shifted_target, target_mass, has_target, _ = sums
     assert sum_exp_others is not None and soft_sum is not None and mass is not None

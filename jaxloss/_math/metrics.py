@@ -21,8 +21,9 @@ class Metrics:
     Attributes:
         loss_sum: The summed loss, with smoothing and z-loss.
         nll_sum: The same without smoothing and z-loss.
-        weight_sum: The summed shares, which a mean divides by unless `normalizer` is given.
-        correct: The summed shares of rows whose top class is the label's. Ties go to the
+        weight_sum: The total weight of the rows that count, from `weights` and `class_weights`.
+            A mean divides by it unless `normalizer` is given.
+        correct: The total weight of rows whose top class is the label's. Ties go to the
             lowest index, in the input and in soft labels.
         invalid: The number of rows whose label is out of range and not ignored, or whose
             floating mask is neither 0 nor 1.

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-LOG_OF_ZERO = -1e20
+LOG_OF_ZERO = -1e20  # Replaces log(0), so that a probability of 0 gives a finite loss.
 
-# sinh(x) / x in powers of x**2, highest first: the minimax fit for the relative error of tanh,
-# which it holds below 6e-8.
+# The coefficients of sinh(x) / x in powers of x**2, highest first. They are a minimax fit that
+# keeps the relative error of the resulting tanh below 6e-8.
 _SINH_SERIES: Any = (3.38719e-8, 2.624018e-6, 1.9911512e-4, 8.332053e-3, 0.16666725, 1.0)
 
 
@@ -39,9 +39,9 @@ times.defjvps(
 
 
 def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which gives way to a more careful `twin` when it is differentiated.
+    """`function`, replaced by the numerically safer `twin` when it is differentiated.
 
-    For use in the head's loops only. Elsewhere JAX may drop the rule, as `borrow.py` explains.
+    Use it only in the fused head's loops. Elsewhere JAX may drop the rule; see `_jax.borrow`.
     """
     wrapped = jax.custom_jvp(function)
     wrapped.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
@@ -56,8 +56,8 @@ def tanh(x: Array) -> Array:
 def _tanh32(x: Array) -> Array:
     """`sinh / sqrt(1 + sinh**2)`, within 4e-7 and with no division, unlike XLA's `tanh`.
 
-    On a GPU a soft-capped loss is bound by arithmetic, and this saves it 4% to 8%. The quotient
-    damps the error of `sinh` where that is large, so a short polynomial serves everywhere.
+    On a GPU a soft-capped loss is compute-bound, and this saves 4% to 8% of its time. The quotient
+    damps the error of `sinh` for large `x`, so one short polynomial covers the whole range.
     """
     sinh = _sinh32(x)
     return sinh * lax.rsqrt(1 + sinh * sinh)
@@ -88,7 +88,7 @@ def poison(x: Array, bad: Array) -> Array:
 
 
 def nan_or_one(bad: Array) -> Array:
-    """Chosen as bits, since `jax_debug_nans` would stop at a constant NaN before any real one."""
+    """NaN where `bad`, else 1. Selects bits, as a NaN constant would trip `jax_debug_nans`."""
     nan, one = np.array([np.nan, 1], np.float32).view(np.int32)
     return lax.bitcast_convert_type(jnp.where(bad, nan, one), jnp.float32)
 

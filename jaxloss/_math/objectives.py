@@ -1,4 +1,4 @@
-"""The loss of each row from its statistics: smoothing and z-loss, by ordinary autodiff."""
+"""Each row's loss from its statistics, with smoothing and z-loss. Ordinary autodiff applies."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from jax import Array
 from jaxloss._math.numerics import times
 from jaxloss._math.stats import Sums, finite, keep
 
+# A target is near the top if its scaled distance from the shift exceeds this. See `_normalise`.
 _NEAR = -1
 
 
@@ -28,11 +29,11 @@ class Formula:
 class Objective(NamedTuple):
     loss: Array
     nll: Array  # The loss without smoothing and z-loss.
-    mass: Array  # sum of w * label
-    log_total: Array  # logsumexp(z), less the scaled shift
-    all_masked: Array  # Every logit is -inf, so the row has no softmax and the above are stand-ins.
-    has_terms: Array  # Some factor of the loss is not 0, so a void row has no loss either.
-    target_nll: Array | None = None  # The pivot's negative log-probability.
+    mass: Array  # The sum over classes of the class weight times the label.
+    log_total: Array  # `L` of `_math.stats`: logsumexp(z) minus the scaled shift.
+    all_masked: Array  # Every logit is -inf, so there is no softmax and the above are placeholders.
+    has_terms: Array  # The mass or the loss is not 0. If also `all_masked`, the loss becomes NaN.
+    target_nll: Array | None = None  # The target's negative log-probability.
 
 
 def objective(
@@ -94,8 +95,8 @@ def with_formula(
 def entropy(sums: Sums, row: Objective, scale: Array | None) -> Array:
     """The entropy of the softmax.
 
-    It is the log-normaliser less the mean logit. Both are taken about a pivot near the top, for
-    the reason that `_normalise` gives.
+    It is the log-normaliser minus the mean logit. If the target is near the top, both are taken
+    relative to its logit, to avoid the cancellation that `_normalise` describes.
     """
     assert (
         sums.sum_exp_others is not None
@@ -114,8 +115,8 @@ def entropy(sums: Sums, row: Objective, scale: Array | None) -> Array:
 def _normalise(shifted_target: Array, sum_exp_others: Array) -> tuple[Array, Array]:
     """`L` of `_math.stats`, and `L - shifted_target`: the target's negative log-probability.
 
-    A pivot near the top is factored out of the logarithm. Subtracting it afterwards would
-    cancel every digit of a loss below 1e-7, and of its gradient.
+    If the target is near the top, its term is factored out of the logarithm. Subtracting it
+    afterwards would cancel every digit of a loss below 1e-7, and of its gradient.
     """
     near = shifted_target > _NEAR
     anchor, below = jnp.where(near, shifted_target, 0), jnp.where(near, 0, shifted_target)

@@ -29,14 +29,16 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """The static options of a call."""
+
     kind: Kind
     axis: int
-    classes: int  # Real classes, over all shards.
+    classes: int  # The number of classes over all shards, without padding.
     ignore_index: int | None
     softcap: float | None
     steep: bool  # As in `Form`.
     wants: Want
-    formula: Formula | None  # If the loss is not cross entropy.
+    formula: Formula | None  # None for cross entropy.
     reduction: str
     vocab_axes: Axes
     batch_axes: Axes

@@ -18,20 +18,21 @@ CANCELLING = (
 
 
 class Rows(NamedTuple):
-    """Weighted, and 0 in ignored rows. The last three are for metrics."""
+    """Per-row results, weighted, and 0 in ignored rows. The last three are for `Metrics`."""
 
     loss: Array
-    share: Array
-    signed: tuple[tuple[Array, Array], ...] = ()  # Terms of the arguments of `cancels`.
+    share: Array  # The row's term in the mean's denominator.
+    signed: tuple[tuple[Array, Array], ...] = ()  # Per-row (total, magnitude) for `cancels`.
     nll: Array | None = None
     correct: Array | None = None
     invalid: Array | None = None
 
 
 def cancels(total: Any, magnitude: Any) -> Any:
-    """Whether weights with this sum, and this sum of absolute values, make no denominator.
+    """Whether weights with this sum, and this sum of absolute values, are unfit to divide by.
 
-    Centred advantages sum to rounding noise, and a negative sum would reverse the gradient.
+    Centred advantages sum to rounding noise, taken to be at most 1e-3 of the magnitude. A negative
+    sum would reverse the gradient.
     """
     return (total < magnitude) & (total <= 1e-3 * magnitude)
 

@@ -47,7 +47,7 @@ from jaxloss._sharding.layout import follow, shown_sharding
 
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
 
-_FAR_BELOW = -1e30
+_FAR_BELOW = -1e30  # Replaces a distance of -inf, so that multiplying it by 0 does not give NaN.
 _TANH_ERROR = 2.0**-20  # Bounds the relative difference between two roundings of a float32 tanh.
 
 
@@ -169,32 +169,33 @@ def shift_for(largest: Array, form: Form) -> Array:
 
 
 def is_steep(softcap: float | None, temperature: Array | float | None) -> bool:
-    """Whether `distance_from` may have ties to make. Looking for them costs a kernel up to 20%."""
+    """Whether `distance_from` must check for ties. The check costs a kernel up to 20%."""
     if softcap is None:
         return False
     if isinstance(temperature, float | None):
         return softcap * _TANH_ERROR > (temperature or 1)
-    return True  # A traced temperature can be as small as it likes.
+    return True  # A traced temperature can be arbitrarily small.
 
 
 def distance_from(shift: Array, scores: Array, scale: Array | None, steep: bool) -> Array:
-    """`scores - shift`, where a score within rounding of the shift ties with it, if that matters.
+    """`scores - shift`. If `steep`, a score within rounding error of the shift gives exactly 0.
 
     A rounded `tanh` is not monotonic, and XLA may compute it twice with two results. So the top
-    score can miss the shift in its last bits. A scale of 1e9 would turn that into an exponential
-    of 0 or infinity, in place of 1. Ties are made only where final logits pass 1e6 (in float32),
-    so that their rounding errors are of order 1 in any case.
+    score can differ from the shift in its last bits. A scale of 1e9 would turn that into an
+    exponential of 0 or infinity instead of 1. Such scores are treated as ties only where final
+    logits exceed 1e6 (in float32), whose rounding errors are of order 1 in any case.
     """
     distance = scores - shift
     if scale is None or not steep:
         return distance
+    # float64 has 29 more bits of precision than float32.
     error = abs(shift) * (_TANH_ERROR if distance.dtype == np.float32 else _TANH_ERROR * 2.0**-29)
     tied = abs(distance) < keep(error * scale > 1, error)
     return distance - lax.stop_gradient(keep(tied, distance))
 
 
 def finite(distance: Array) -> Array:
-    """Keeps a distance finite, where its exponential is 0 in any case."""
+    """Clamps a distance from below, at a point where its exponential is 0 in any case."""
     return jnp.maximum(distance, _FAR_BELOW)
 
 
@@ -206,30 +207,31 @@ def exponent(distance: Array, scale: Array | None, *, bounded: bool = False) -> 
 
 
 def widened(block: Block) -> Block:
-    """The block in the compute type. One cast, so that gradients are added before rounding."""
+    """Casts the block to the compute type once, so that gradients are summed before rounding."""
     values, soft = jax.tree.map(lambda x: x.astype(block.dtype), (block.values, block.soft))
     return dataclasses.replace(block, values=values, soft=soft)
 
 
 def _frozen_at_infinity(weight: Array, distance: Array) -> Array:
-    """The derivative in the weight of a class at -inf is infinite. Here it is 0, at any shift."""
+    """The weight of a class at -inf has an infinite derivative. This makes it 0, at any shift."""
     return jnp.where(jnp.isinf(distance), lax.stop_gradient(weight), weight)
 
 
 def _unless_unlabelled(values: Array, soft: Array, form: Form) -> Array:
-    """Probabilities or their logarithms, with a score of 0 for invalid ones whose label is 0.
+    """Gives a score of 0 to invalid (log-)probabilities whose soft label is 0.
 
-    With no normaliser a class index reads only its own entry, and its one-hot must agree.
+    These inputs are not normalised, so a class index reads only its own entry. The equivalent
+    one-hot label must give the same loss.
     """
     valid = (values >= 0) & (values < jnp.inf) if form.kind == "probs" else ~jnp.isnan(values)
     return keep(valid | (soft != 0), values, int(form.kind == "probs"))
 
 
 def class_terms(block: Block, column: Array, target: Array | None, shift: Array) -> Sums:
-    """What each entry of a widened block adds to the sums. `column` numbers the entries."""
+    """Each entry's terms of the sums, for a `widened` block. `column` is each entry's index."""
 
     def clean(x: Array) -> Array:
-        # On the way in, because a zero cotangent times NaN is still NaN.
+        # Mask the inputs rather than the results, because a zero cotangent times NaN is still NaN.
         return keep(block.row_mask, keep(block.class_mask, x))
 
     def distance_of(values: Array) -> Array:
@@ -277,21 +279,21 @@ def pick(x: Array, column: Array, axis: int) -> Array:
     """`x` at `column`, clipped into range, without reading the rest of `x`."""
     column = jnp.clip(column, 0, x.shape[axis] - 1)
     if x.shape[:axis] + x.shape[axis + 1 :] != column.shape[:axis] + column.shape[axis + 1 :]:
-        # One row for all, as class weights are.
+        # All rows share one row of `x`, as with class weights.
         return look_up(x.reshape(-1), column)
     return jnp.take_along_axis(x, column, axis, mode="clip")
 
 
 @pick.defjvp
 def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """A masked sum, whose transpose is a select that fuses. A gather's is a scatter."""
+    """Uses a masked sum, which transposes to a fusible select. A gather transposes to a scatter."""
     x, column = primals
     tangent = keep(columns(x, axis) == column, tangents[0]).sum(axis, keepdims=True)
     return pick(x, column, axis), tangent
 
 
 def holds(block: Block, column: Array) -> Array:
-    """Whether each live row's `column` is a real one of this block."""
+    """True for rows that count and whose `column` lies in this block and is not padding."""
     has_target = (column >= 0) & (column < block.values.shape[block.form.axis])
     has_target = (
         has_target
@@ -302,7 +304,7 @@ def holds(block: Block, column: Array) -> Array:
 
 
 def _target_terms(entries: Any, has_target: Array, shift: Array, block: Block) -> tuple[Array, ...]:
-    """The gap, the mass and the count of those `entries` that are `has_target` pivots."""
+    """The terms of `shifted_target`, `target_mass` and `has_target`, which are 0 off target."""
     values, soft, class_weights = jax.tree.map(functools.partial(keep, has_target), entries)
     mass = count = has_target.astype(values.dtype)
     for factor in (soft, class_weights):
@@ -318,10 +320,10 @@ def _target_terms(entries: Any, has_target: Array, shift: Array, block: Block) -
 
 
 def with_target(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums:
-    """Completes the class sums of a widened block with the pivot's, and zeroes dead rows.
+    """Adds the target's statistics to the sums of a `widened` block, and zeroes ignored rows.
 
-    A `masked` pivot is one more sum over all classes, so that its derivative needs nothing from
-    another device that shares the class axis. Otherwise it is looked up.
+    If `masked`, the target's entries are read by a masked sum over all classes, so that their
+    derivative needs no communication when the class axis is sharded. Otherwise they are gathered.
     """
     target, axis = frame.target, block.form.axis
     if target is not None:
@@ -339,7 +341,7 @@ def with_target(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums
 
 
 def block_sums(block: Block, frame: Frame, *, masked: bool) -> Sums:
-    """The definition of the statistics, which faster routes and their derivatives must match."""
+    """The reference implementation of the sums. All back ends must match it and its derivatives."""
     block = widened(block)
     terms = class_terms(block, columns(block.values, block.form.axis), frame.target, frame.shift)
     sums = jax.tree.map(lambda x: x.sum(block.form.axis, keepdims=True), terms)
@@ -358,7 +360,7 @@ def higher_argmax(a: Argmax, b: Argmax) -> Argmax:
 
 
 def find_frame(block: Block, argmax_of: Callable[[Array, Block], Argmax] = find_argmax) -> Frame:
-    """Finds the frame in a pass of its own."""
+    """Finds the shift, the target and the argmaxes, in a separate pass over the block."""
     form, argmax = block.form, argmax_of(block.values, block)
     if form.kind == "logits":
         shift = keep(block.row_mask, shift_for(argmax.value, form))
@@ -381,7 +383,7 @@ def find_frame(block: Block, argmax_of: Callable[[Array, Block], Argmax] = find_
 def rebase(
     sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None, steep: bool
 ) -> Sums:
-    """The same sums about a larger shift, at which those of several blocks can be added."""
+    """Moves sums to a larger shift, so that the sums of several blocks can be added."""
     step = distance_from(new_shift, old_shift, scale, steep)
 
     def moved(total: Array | None, weight: Array | None) -> Array | None:
@@ -403,16 +405,17 @@ def rebase(
 
 
 def add(*terms: Sums) -> Sums:
-    """The total of sums about one shift."""
+    """Adds sums that have the same shift."""
     return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
 
 
 def add_rebased(
     parts: Sequence[tuple[Sums, Array]], scale: Array | None, steep: bool
 ) -> tuple[Sums, Array]:
-    """The total of sums that each come with a shift, about the largest."""
+    """Adds `(sums, shift)` pairs at the largest of their shifts, and returns that shift too."""
     shift = functools.reduce(jnp.maximum, [shift for _, shift in parts])
     return add(*(rebase(*part, shift, scale, steep) for part in parts)), shift
 
 
+# A back end's function for computing the statistics of a block.
 Route: TypeAlias = Callable[[Block], tuple[Frame, Sums]]

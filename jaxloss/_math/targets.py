@@ -13,17 +13,17 @@ from jaxloss._sharding.layout import follow
 
 
 class Targets(NamedTuple):
-    """All of the input's rank. All but `soft` have the class axis at size 1."""
+    """Every field has the input's rank. In all but `soft`, the class axis has size 1."""
 
     label: Array | None  # An int32 class, 0 in ignored and invalid rows.
     soft: Array | None
     row_mask: Array
-    invalid: Array  # Kept rows with a label out of range, or a mask that is neither 0 nor 1.
+    invalid: Array  # The row counts and its label is out of range, or its mask is not 0 or 1.
     weights: Array | None
 
 
 def is_ignored(labels: Any, ignore_index: int | None) -> Any:
-    """Compares in the labels' own type, where JAX would wrap -100 to the uint8 156."""
+    """`labels == ignore_index`, without wrapping: JAX would match -100 with the uint8 156."""
     info = jnp.iinfo(labels.dtype)
     if ignore_index is None or not info.min <= ignore_index <= info.max:
         return labels != labels
@@ -51,7 +51,7 @@ def make_targets(
     classes: int,
     ignore_index: int | None,
 ) -> Targets:
-    """The targets for `values`, laid out on the mesh as those are."""
+    """Builds the `Targets` for `values`, sharded like `values`."""
     batch = values.shape[:axis] + values.shape[axis + 1 :]
 
     def per_row(x: Array) -> Array:
@@ -75,6 +75,7 @@ def make_targets(
         soft = keep(None if mask is None else row_mask, follow(labels, values))
         targets = Targets(None, soft, row_mask, jnp.zeros_like(row_mask), None)
     if bad_mask is not None:
-        # Whatever the label: an additive attention mask is 0 on every row that has one.
+        # A bad mask value makes a row invalid even if its label is ignored. Otherwise an additive
+        # attention mask, which is 0 on every labelled row, would silently give a loss of 0.
         targets = targets._replace(row_mask=row_mask | bad_mask, invalid=targets.invalid | bad_mask)
     return targets._replace(weights=None if weights is None else keep(row_mask, per_row(weights)))

@@ -1,4 +1,4 @@
-"""The jitted path of the functions on ragged data."""
+"""The jitted implementations of the public functions on ragged data."""
 
 import functools
 from typing import Any
@@ -66,7 +66,8 @@ def softmax_of_sequences(
     with on_mesh(mesh):
         offsets, bad = as_offsets(whole(jnp.asarray(table), mesh), size, are_lengths)
         bad = reported(bad.any(), f"offsets must ascend within [0, {size}]")
-        # Bad offsets become one sequence of NaN. The repeated offset is for a table with no span.
+        # Invalid offsets are replaced by one sequence over all entries, whose result is NaN. The
+        # last offset is repeated so that even a table with one offset has room for that sequence.
         everything = jnp.minimum(jnp.arange(offsets.shape[0] + 1, dtype=jnp.int32), 1) * size
         offsets = jnp.where(bad, everything, jnp.append(offsets, offsets[-1]))
 

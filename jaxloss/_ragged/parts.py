@@ -27,10 +27,10 @@ _PART = "jaxloss_part"
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Where the entries at hand lie among all of them."""
+    """How the entries that one call of the function sees are split from the others."""
 
-    axes: Axes  # Named axes, over which the others lie.
-    hidden: bool  # The compiler may split these further.
+    axes: Axes  # The named axes over which the entries are split.
+    hidden: bool  # The compiler may split them further, which their type does not show.
 
 
 def over_parts(
@@ -41,16 +41,17 @@ def over_parts(
     *,
     tables: bool = False,
 ) -> Any:
-    """`function(part, *entries, *whole)` on each part of `entries`, laid out as the first is.
+    """Calls `function(part, *entries, *whole)` on each shard, with `entries` sharded as the first.
 
-    It returns one row for each entry or, with `tables`, for each segment. Explicit axes refuse
-    most scatters and look-ups, so they turn Auto inside. The parts are those of a `vmap`, since
-    a `shard_map` would break the caller's `checkify`.
+    The result has one row per entry or, with `tables`, per segment. JAX rejects most scatters and
+    gathers on Explicit axes, so those become Auto inside. The shards are mapped with `vmap`,
+    because a `shard_map` would break the caller's `checkify`.
     """
     mesh, layout = mesh_of((entries, whole)), shown_layout(entries[0])
     count, hidden = count_shards(mesh, layout[0]), hidden_shards(mesh) > 1
     if mesh.manual_axes and count > 1:
-        count, hidden = 1, True  # JAX cannot sum over a `vmap` what varies over a manual axis.
+        # JAX cannot `psum` over a `vmap` axis a value that varies over a manual axis.
+        count, hidden = 1, True
 
     def run(entries: Any, whole: Any) -> Any:
         if count == 1:

@@ -19,9 +19,9 @@ from jaxloss._math.numerics import leading
 from jaxloss._ragged.parts import Part
 from jaxloss._sharding.axes import Axes, shard_start
 
-_BLOCK = 32  # Also the bits in a word of `_run_numbers`.
-_SLOT = 64  # Entries for each slot of a long unsorted segment.
-_SAMPLING = 16
+_BLOCK = 32  # The fan-in of the tree in `_reduce_runs`, and the bits per word in `_run_numbers`.
+_SLOT = 64  # A long unsorted segment gets one slot for about this many entries.
+_SAMPLING = 16  # Segment lengths are estimated from one in this many entries.
 
 
 class _Operation(NamedTuple):
@@ -37,18 +37,18 @@ _MAX = _Operation(-np.inf, jnp.max, jax.ops.segment_max, "max", lax.pmax)
 
 
 class Slots(NamedTuple):
-    """A first level of partial results, several for each long segment."""
+    """Intermediate accumulators. A long segment has several, which share its scatter updates."""
 
-    of_entry: Array
-    segment: Array  # Of each slot, ascending.
+    of_entry: Array  # The slot of each entry.
+    segment: Array  # The segment of each slot, in ascending order.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Segments:
-    """Which of `count` segments each entry along axis 0 belongs to; id `count` is none.
+    """Which of `count` segments each entry along axis 0 belongs to; id `count` means none.
 
-    Sums and maxima take in the entries of all shards over `axes`.
+    Sums and maxima include the entries of all shards over `axes`.
     """
 
     ids: Array
@@ -66,7 +66,7 @@ class Segments:
         return self._reduce(_MAX, x)
 
     def spread(self, table: Array) -> Array:
-        """Each entry's row of a table with one row for each segment; arbitrary outside them."""
+        """Gives each entry its segment's row of `table`. Entries in no segment get any value."""
         if self.count == 0:
             return jnp.zeros((*self.ids.shape, *table.shape[1:]), table.dtype)
         return _look_up(table, self.ids)
@@ -100,7 +100,8 @@ def from_offsets(offsets: Array, size: int, part: Part) -> Segments:
 
 
 def _group(ids: Array, count: int, part: Part, are_sorted: bool) -> Segments:
-    # The compiler would gather split entries to cut them into blocks. Slots need no cut.
+    # To cut entries that it has sharded into blocks, the compiler would gather them. Slots avoid
+    # that, so such entries use slots even if they are sorted.
     size = at_most(ids.shape[0])
     dealt = count != 0 and (size >= _BLOCK if part.hidden else not are_sorted and size > _SLOT)
     return Segments(ids, _make_slots(ids, count) if dealt else None, count, part.axes)
@@ -131,11 +132,11 @@ def _run_numbers(starts: Array, size: int) -> Array:
 
 
 def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Array:
-    """Reduces by segment, in a tree wherever equal ids lie together.
+    """Reduces by segment, using a tree reduction wherever equal ids are adjacent.
 
-    In each block, the entries with the block's first id are reduced densely and go up a level
-    as one entry. Only the others are scattered: with sorted ids, under a block's worth for
-    each segment and level.
+    In each block of `_BLOCK` entries, those with the block's first id are reduced densely and
+    become one entry of the next level. Only the others are scattered. With sorted ids, that is
+    fewer than `_BLOCK` for each segment and level.
     """
     table, most = None, at_most(x.shape[0])
     while True:
@@ -158,7 +159,8 @@ def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Arr
 
 
 def _scatter_over(position: Array, choices: Array | int) -> Array:
-    """A number below `choices` for each position, evenly spread under any regular stride."""
+    """Hashes each position to a number below `choices`, evenly for positions at any stride."""
+    # The multiplier is 2**32 divided by the golden ratio, as in Fibonacci hashing.
     hashed = position.astype(jnp.uint32) * np.uint32(0x9E3779B9)
     hashed = (hashed ^ (hashed >> 15)) * np.uint32(0x9E3779B9)
     fraction = (hashed >> 8).astype(jnp.float32) * 2.0**-24
@@ -167,10 +169,10 @@ def _scatter_over(position: Array, choices: Array | int) -> Array:
 
 
 def _make_slots(ids: Array, count: int) -> Slots:
-    """Deals each segment's entries over a number of slots in proportion to its length.
+    """Distributes each segment's entries over a number of slots proportional to its length.
 
-    The lengths are estimated from a sample: counting a hub in full would be the very
-    contention that the slots avoid.
+    The lengths are estimated from a sample, because counting every entry of a huge segment would
+    cause the contention that the slots avoid.
     """
     size = ids.shape[0]
     stride = jnp.arange(size // _SAMPLING, dtype=jnp.int32)

@@ -1,8 +1,9 @@
-"""The softmax within spans, by a kernel that takes one stretch of the entries at a time.
+"""The XLA side of the sequence softmax kernel. `sequence_types` defines the terms.
 
-A span that lies within a stretch needs nothing else. For the two that may cross its ends, another
-kernel first reduces the pieces, and `Segments` joins them. Both kernels run the rules of
-`segment_softmax`, with a stand-in for `Segments`.
+A span that lies within one stretch needs no other thread block, but a stretch's first and last
+spans may extend beyond it. So the kernel `end_pieces` reduces those pieces, `Segments` combines
+them, and the kernel `apply` computes the result. Both kernels trace the formulas of
+`_ragged.softmax`, with a stand-in for `Segments`.
 """
 
 import functools
@@ -23,7 +24,7 @@ from jaxloss._sharding.axes import vary_alike
 
 
 def softmax(implementation: str | None, x: Array, offsets: Array, bad: Array) -> Array:
-    """The softmax between valid `offsets`; NaN if they stand in for `bad` ones."""
+    """The softmax within the spans of valid `offsets`, or NaN if the caller's were `bad`."""
     x, offsets, bad = vary_alike((x, offsets, bad))
     bounds = (offsets[0], offsets[-1], bad.astype(jnp.int32))
     by_head = jax.vmap(lambda x: _softmax(implementation, x, bounds, offsets), 1, 1)
@@ -31,7 +32,7 @@ def softmax(implementation: str | None, x: Array, offsets: Array, bad: Array) ->
 
 
 def _cut(offsets: Array, size: int) -> Cuts:
-    """What lies before the first offset, or after the last, is a span too."""
+    """Finds the span starts. Entries before the first offset or after the last form spans too."""
     stretches = -(-size // STRETCH)
     distinct = jnp.append(offsets[:-1] < offsets[1:], offsets[-1:] >= 0)
     words = segments.as_bits(jnp.where(distinct, offsets, -1), RUN, stretches * THREADS + 1)
@@ -80,7 +81,7 @@ def _in_xla(rule: Rule, dtype: Any, entries: Any, scalars: Any, offsets: Array) 
 
 
 def _over_spans(implementation: str | None, rule: Rule, dtype: Any, *args: Any) -> Array:
-    """Second derivatives differentiate both rules, and get XLA's."""
+    """Runs `rule` in the kernel. Its derivative, needed at second order, comes from `_in_xla`."""
     found = _in_kernel(implementation, rule, dtype, *lax.stop_gradient(args))
     return borrow_derivative(found, functools.partial(_in_xla, rule, dtype), *args)
 

@@ -1,7 +1,8 @@
-"""Runs a function of entries that needs their spans' sums or maxima, on one stretch at a time.
+"""The kernels that evaluate a `Rule`, one stretch per block. `sequence_types` defines the terms.
 
-Those totals are segmented scans. A thread scans a run of entries, the threads scan their runs'
-ends, and a second scan hands each span's last value back to all of it.
+The totals of spans come from segmented scans. Each thread scans its run, and then the threads scan
+the runs' last values. A second, backward scan copies each span's last value, which is its total, to
+all its entries.
 """
 
 import functools
@@ -24,18 +25,20 @@ from jaxloss._ragged.sequence_types import RUN, STRETCH, Cuts, Ends, Rule
 from jaxloss._sharding.layout import pad_to
 
 _PER_THREAD = strided((THREADS,))
-_CHUNK = 4 * THREADS  # What `end_pieces` reads at a time.
+_CHUNK = 4 * THREADS  # The number of entries that `end_pieces` reads at a time.
 _Operation = Callable[[Array, Array], Array]
 _TOTALS: Any = {"sum": (jnp.add, jnp.sum, 0.0), "max": (jnp.maximum, jnp.max, -jnp.inf)}
 
 
 class _Scratch(NamedTuple):
-    runs: Any  # [threads, run]. An odd run keeps the threads on different banks.
-    ring: Any  # A value and a flag for each thread, twice in a row. Two of them take turns.
+    runs: Any  # [THREADS, RUN]. Rearranges a stretch so that each thread holds one run.
+    # Two buffers, used alternately, for passing a value and a flag between threads. Each array is
+    # stored twice in a row, so that a rotation is a slice.
+    ring: Any
 
 
 class _Operands(NamedTuple):
-    """With the mapped axes as one, in front."""
+    """The kernels' operands, with all `vmap` axes flattened into one leading axis."""
 
     sources: dict[str, Any]
     scalars: Any
@@ -44,7 +47,7 @@ class _Operands(NamedTuple):
 
 
 def _flatten(entries: Any, scalars: Any, cuts: Cuts, ends: list[Ends]) -> _Operands:
-    """No access may pass the end, so a short last stretch is a padded array of its own."""
+    """Copies a short last stretch into its own padded array, so that no access is out of bounds."""
     *batch, size = entries[0].shape
     whole = size - size % STRETCH
     entries, cuts, ends = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (entries, cuts, ends))
@@ -56,7 +59,7 @@ def _flatten(entries: Any, scalars: Any, cuts: Cuts, ends: list[Ends]) -> _Opera
 
 
 class _Stretch:
-    """This block's share of the operands."""
+    """The part of the operands that this thread block handles."""
 
     def __init__(self, rule: Rule, operands: _Operands) -> None:
         self.rule, self.sources, cuts = rule, operands.sources, operands.cuts
@@ -77,13 +80,13 @@ class _Stretch:
         return lax.cond(self.index < self.count - 1, lambda: at("whole"), lambda: at("short"))
 
     def read(self, start: Any, size: int) -> tuple[Array, Any]:
-        """The places within the stretch, and the entries there."""
+        """`size` positions within the stretch, from `start` on, and the entries there."""
         layout = strided((size,))
         place = start + plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
         return place, self.access(lambda ref: load(ref, layout), self.sources, start, size)
 
     def evaluate(self, place: Array, entries: Any, total: Callable[[int, Array], Array]) -> Array:
-        """The rule, with `total(n, x)` as its n-th total, already spread over the entries."""
+        """Evaluates the rule. `total(n, x)` gives each entry its span's n-th total."""
         numbers = itertools.count()
         methods = dict.fromkeys(_TOTALS, lambda x: total(next(numbers), x))
         groups = types.SimpleNamespace(spread=lambda x: x, **methods)
@@ -91,7 +94,7 @@ class _Stretch:
 
 
 def end_pieces(rule: Rule, wanted: Ends, *given: Any) -> Ends:
-    """What each stretch adds to the spans at its ends, for the first total not yet given."""
+    """Each stretch's part of its first and last spans' totals, for the next total of the rule."""
     operands = _flatten(*given)
     number = len(operands.ends)
     operation, reduce, unit = _TOTALS[rule.totals[number]]
@@ -129,7 +132,7 @@ def end_pieces(rule: Rule, wanted: Ends, *given: Any) -> Ends:
 
 
 def apply(rule: Rule, wanted: Any, *given: Any) -> Array:
-    """The rule at every entry, given all totals of the spans at the stretches' ends."""
+    """Runs the rule on every entry, given all totals of each stretch's first and last spans."""
     operands = _flatten(*given)
 
     def body(operands: _Operands, targets: Any, scratch: _Scratch) -> None:
@@ -194,7 +197,7 @@ def _local_totals(
 def _scan(
     operation: _Operation, values: list[Array], resets: list[Array], direction: int, rings: Any
 ) -> list[Array]:
-    """An inclusive scan along the runs and, in `direction`, the threads, anew at each reset."""
+    """An inclusive scan within runs and across threads (in `direction`), restarting at `resets`."""
 
     def step(before: Array, value: Array, reset: Array) -> Array:
         return jnp.where(reset, value, operation(before, value))

@@ -1,4 +1,8 @@
-"""What passes between the sequence kernel and its caller."""
+"""The types and sizes that the sequence kernel shares with its caller.
+
+A *span* is the entries between two offsets, and its *total* is its sum or maximum. One thread block
+handles a *stretch* of consecutive entries, and each of its threads a *run* of them.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,27 +11,29 @@ from jax import Array
 
 from jaxloss._backends.hopper.common import THREADS
 
-RUN = 31  # Entries for each thread.
+# Entries per thread. It is odd, which avoids shared-memory bank conflicts, and a run's start flags
+# plus the next one fill an int32.
+RUN = 31
 STRETCH = THREADS * RUN
 
 
 class Rule(NamedTuple):
-    """A function of the segments, each entry's position, the entries and some scalars."""
+    """What the kernel computes: `function(segments, positions, entries, scalars)`."""
 
     function: Callable[[Any, Array, Any, Any], Array]
-    totals: tuple[str, ...]  # The methods of the segments that it calls, in order.
+    totals: tuple[str, ...]  # The reductions ("sum" or "max") that it calls, in order.
 
 
 class Cuts(NamedTuple):
     """Where the spans start."""
 
-    starts: Any  # For each run, a bit for each of its entries and for the one after.
-    first: Any  # For each stretch, the place of its first start, or its size.
-    last: Any  # Likewise.
+    starts: Any  # For each run, one start bit for each of its entries and one for the next entry.
+    first: Any  # For each stretch, the position of its first start, or STRETCH if it has none.
+    last: Any  # Likewise for its last start.
 
 
 class Ends(NamedTuple):
-    """For each stretch, a total of the span before its first start, and of that from its last."""
+    """For each stretch, totals for the spans before its first start and from its last start on."""
 
     head: Any
     tail: Any

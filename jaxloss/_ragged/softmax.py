@@ -12,7 +12,7 @@ from jaxloss._ragged.segments import Segments
 
 
 def _distances(x: Array, segments: Segments) -> tuple[Array, Array]:
-    """Each entry less the maximum of its segment, and those maxima."""
+    """Each entry minus the maximum of its segment, and those maxima."""
     largest = segments.max(lax.stop_gradient(x))
     shift = segments.spread(jnp.where(largest == -jnp.inf, 0, largest))
     return jnp.where(x == -jnp.inf, -jnp.inf, x - shift), largest
@@ -24,6 +24,7 @@ def probabilities(x: Array, segments: Segments) -> Array:
 
 
 def pull_back(p: Array, cotangent: Array, segments: Segments) -> Array:
+    """The vjp of the softmax, given its result `p`."""
     # The cotangent of a zero probability is often infinite, as under a logarithm.
     cotangent = jnp.where(p == 0, 0, cotangent)
     mean = segments.spread(segments.sum(p * cotangent))
@@ -47,7 +48,7 @@ def _log_softmax_forward(
     x: Array, segments: Segments
 ) -> tuple[Array, tuple[Array, Array, Segments]]:
     distance, largest = _distances(x, segments)
-    # The 1 of each maximum is counted apart, so that it does not absorb a tiny remainder.
+    # Each maximum's exp(0) = 1 is summed separately, so that a tiny remainder is not rounded away.
     top = (distance == 0).astype(x.dtype)
     occupied = largest != -jnp.inf
     excess = segments.sum(jnp.exp(distance) - top) + (segments.sum(top) - occupied.astype(x.dtype))
@@ -59,7 +60,8 @@ def _log_softmax_backward(
     saved: tuple[Array, Array, Segments], cotangent: Array
 ) -> tuple[Array, None]:
     log_p, occupied, segments = saved
-    # At most one entry dominates a segment. Its 1 - p is taken from expm1, not by cancellation.
+    # exp(-0.5) > 1/2, so at most one entry of a segment is dominant. Its 1 - p comes from expm1,
+    # which avoids cancellation.
     dominant = log_p > -0.5
     own = jnp.where(dominant, cotangent, 0)
     rest = segments.sum(jnp.where(dominant, 0, cotangent))

@@ -1,1 +1,1 @@
-"""Mesh axes inside a `shard_map`, and the layouts of global arrays. Nothing here knows a loss."""
+"""Loss-independent helpers for `shard_map` axes and for the sharding of global arrays."""

@@ -30,7 +30,7 @@ def check_disjoint(vocab_axes: Axes, batch_axes: Axes) -> None:
 
 
 def bound_axes(name: str, value: AxisName) -> Axes:
-    """Axis names that an enclosing `shard_map` must bind."""
+    """The axis names in `value`. Raises unless an enclosing `shard_map` binds them."""
     axes = axis_names(name, value)
     try:
         bound_size(axes)
@@ -59,7 +59,7 @@ def check_split(name: str, axes: Axes, what: str, arrays: Any) -> None:
     """Raises if `check_vma` shows that the shards of one of `axes` hold copies of `arrays`."""
     held = _varying([x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)])
     for axis in axes:
-        # An axis index varies only where JAX tracks such things.
+        # `axis_index` is typed as varying only if JAX tracks varying axes.
         if axis not in held and bound_size((axis,)) > 1 and _varying(lax.axis_index(axis)):
             raise ValueError(
                 f"{name} names {axis!r}, but every shard of it holds the same {what}, which would "
@@ -76,19 +76,20 @@ def packed(collective: Callable[[Array, Axes], Array], tree: Tree, axes: Axes) -
 
 
 def vary_alike(tree: Tree, others: Any = None, *, but: Axes = ()) -> Tree:
-    """Marks every leaf as varying over the manual axes that any of them, or of `others`, does.
+    """Marks all leaves as varying over each manual axis that any leaf, or `others`, varies over.
 
-    A custom derivative rule given such inputs needs no collective: JAX transposes these casts.
+    Axes in `but` are not taken from `others`. A custom derivative rule given such inputs needs no
+    collective, because JAX transposes these casts into the `psum`.
     """
     axes = _varying(tree) | (_varying(others) - set(but))
     return jax.tree.map(lambda x: _vary(x, axes), tree)
 
 
 def without_reductions(x: Any) -> Any:
-    """`x`, with no `reduced` or `unreduced` manual axis in its type. Our rules know only `varying`.
+    """Removes `reduced` and `unreduced` axes from `x`'s type. Our rules handle only `varying`.
 
-    `unreduced` values are terms of a sum that is still due. `reduced` ones are copies whose
-    gradient is left as such terms, which is what the transposed cast to `varying` gives.
+    An `unreduced` value is a partial sum, so it is summed here. A `reduced` value is replicated and
+    expects its gradient as partial sums, which transposing the cast to `varying` gives.
     """
     if not isinstance(x, jax.core.Tracer):
         return x
@@ -103,9 +104,9 @@ def without_reductions(x: Any) -> Any:
 
 
 def share_cotangent(x: Array, axes: Axes) -> Array:
-    """`x`, which is equal on all shards of `axes`, with the mean of their cotangents as its own.
+    """Returns `x`, which is equal on all shards of `axes`, and averages its cotangent over them.
 
-    Where `check_vma` shows that `x` does not vary, all shards have one cotangent already. Elsewhere
+    If `check_vma` shows that `x` does not vary, the shards already share one cotangent. Otherwise
     (`pmap`, `vmap`, `check_vma=False`) each has its own, and the transposed `pmean` averages them.
     """
     apart = tuple(n for n in axes if n in _varying(x) or not _varying(lax.axis_index(n)))
@@ -113,13 +114,13 @@ def share_cotangent(x: Array, axes: Axes) -> Array:
 
 
 def zeros_as(like: Any, shape: tuple[int, ...], *others: Array) -> Array:
-    """Zeros of an abstract value's type, which vary over its manual axes and those of `others`."""
+    """Zeros of the dtype of the aval `like`, varying over its manual axes and those of `others`."""
     axes = _varying(others) | getattr(like.manual_axis_type, "varying", frozenset())
     return _vary(jnp.zeros(shape, like.dtype), axes)
 
 
 def sum_as(gradient: Array, like: Array) -> Array:
-    """The transpose of `vary_alike` on `like`, in which the sum comes before the rounding."""
+    """Transposes `vary_alike` on `like`: sums `gradient` over the added axes, and then casts it."""
     shared = tuple(sorted(_varying(gradient) - _varying(like)))
     return (lax.psum(gradient, shared) if shared else gradient).astype(like.dtype)
 

@@ -1,4 +1,4 @@
-"""How global arrays lie on a mesh. An array's type shows its Explicit axes and hides Auto ones."""
+"""The sharding of global arrays. An array's type shows its Explicit axes and hides Auto ones."""
 
 import contextlib
 import dataclasses
@@ -17,9 +17,9 @@ Layout: TypeAlias = tuple[Axes, ...]
 """For each dimension of an array, the mesh axes that split it."""
 
 Parts: TypeAlias = int | None
-"""A number of equal runs of an axis, none of which crosses devices; None if there is none.
+"""How many equal ranges to cut an axis into so that each lies in one shard; None if impossible.
 
-A slice or a look-up that left its run would move the array between devices.
+A slice or a gather that crossed ranges would move data between devices.
 """
 
 
@@ -67,7 +67,8 @@ def mesh_of(tree: Any) -> AbstractMesh:
 def on_mesh(mesh: AnyMesh) -> Any:
     """A context in which new arrays lie on `mesh`, as they would under `jax.set_mesh`.
 
-    Without one, the zeros that JAX makes for a derivative have no mesh, and clash with the rest.
+    Without it, the zeros that JAX creates for a derivative have no mesh and clash with other
+    arrays.
     """
     if mesh.empty or not jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
@@ -75,7 +76,7 @@ def on_mesh(mesh: AnyMesh) -> Any:
 
 
 def shown_accelerator(mesh: AnyMesh) -> str | None:
-    """The kind of GPU or TPU that a mesh is made of, if it shows one."""
+    """The `device_kind` of the mesh's GPUs or TPUs, or None if it is unknown or a CPU."""
     device = mesh.abstract_mesh.abstract_device
     return None if device is None or device.platform == "cpu" else device.device_kind
 
@@ -83,8 +84,9 @@ def shown_accelerator(mesh: AnyMesh) -> str | None:
 def hidden_shards(mesh: AnyMesh) -> int:
     """The most shards into which the compiler can split an array without its type showing it.
 
-    The `in_shardings` of a `jit` can split an array whose type has no mesh at all. Several CPU
-    devices are there for tests, which is no reason to slow down the plain calls beside them.
+    The `in_shardings` of a `jit` can split an array whose type has no mesh at all, so any device
+    may hold a shard. CPUs are exempt: several CPU devices are a test setup, and should not slow
+    down unsharded calls.
     """
     if mesh.empty:
         return 1 if jax.default_backend() == "cpu" else jax.device_count()
@@ -100,7 +102,7 @@ def shown_layout(x: Any) -> Layout:
 def shown_sharding(x: Array) -> NamedSharding | None:
     """The `out_sharding` for a result laid out as `x` is; None without Explicit axes.
 
-    One that splits no dimension of `x` may still split an axis that `vmap` hides.
+    It is needed even if no dimension of `x` is split, because an axis hidden by `vmap` may be.
     """
     return jax.typeof(x).sharding if axes_of(mesh_of(x), AxisType.Explicit) else None
 
@@ -111,7 +113,7 @@ def may_be_split(x: Array, axis: int) -> bool:
 
 
 def spec_for(x: Array, layout: Layout) -> PartitionSpec:
-    """`layout` for `x`, which is whole along the dimensions that it broadcasts over."""
+    """`layout` as a `PartitionSpec` for `x`. Dimensions of size 1 broadcast, so are not split."""
     pairs = zip(x.shape, layout, strict=False)
     return PartitionSpec(*(axes if axes and size != 1 else None for size, axes in pairs))
 
@@ -134,15 +136,15 @@ def constrain(x: Array, dimensions: dict[int, Axes], mesh: AnyMesh) -> Array:
 
 
 def whole(x: Array, mesh: AnyMesh) -> Array:
-    """`x`, whole on every device."""
+    """`x`, replicated on every device."""
     return constrain(place(x, (), mesh), dict.fromkeys(range(x.ndim), ()), mesh)
 
 
 def follow(x: Array, leader: Array) -> Array:
-    """`x`, laid out as `leader` is along its leading dimensions.
+    """`x`, sharded like the leading dimensions of `leader`.
 
-    JAX refuses to combine arrays whose Explicit layouts disagree. The logits lead, because
-    moving them would move their gradient back.
+    JAX refuses to combine arrays whose Explicit shardings disagree. Other arrays follow the logits,
+    because resharding the logits would mean resharding their gradient too.
     """
     return place(x, shown_layout(leader), mesh_of((leader, x)))
 
@@ -154,7 +156,7 @@ def pad_to(x: Array, axis: int, multiple: int) -> Array:
 
 
 def fold(x: Array, axis: int, parts: int) -> Array:
-    """`axis` as two, the first of which counts `parts` and takes all the splitting."""
+    """Reshapes `axis` to `(parts, size // parts)`. Only the first of the two is sharded."""
     size, layout = x.shape[axis], shown_layout(x)
     shape = (*x.shape[:axis], parts, size // parts, *x.shape[axis + 1 :])
     return _reshape(x, shape, (*layout[: axis + 1], (), *layout[axis + 1 :]))
@@ -175,7 +177,7 @@ def _reshape(x: Array, shape: tuple[int, ...], layout: Layout) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """How to split a block. Rows stay as they lie over the Auto axes that `layout` omits."""
+    """How to shard a block. Rows keep their sharding over the Auto axes that `layout` omits."""
 
     mesh: AnyMesh
     layout: Layout

@@ -50,7 +50,7 @@ def vmap_axis_sizes(axes: Axes) -> AxisSizes:
 
 
 def with_axes_bound(function: Callable[..., Tree], sizes: AxisSizes) -> Callable[..., Tree]:
-    """Wraps a derivative rule that has collectives in a loop, to keep `vmap` axis names bound.
+    """Wraps a derivative rule that has collectives, to keep `vmap` axis names bound.
 
     Under `grad` of `vmap` the rule is batched too, but it may be traced after the `vmap` has
     returned and its axis name is unbound. So it is traced here, with the name, into one `jit` call.

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._checks import at_most
+from jaxloss._jax.mapped import AxisSizes, vmap_axis_sizes
 from jaxloss._math.numerics import leading
 from jaxloss._ragged.parts import Part
 from jaxloss._sharding.axes import Axes, shard_start
@@ -55,6 +56,7 @@ class Segments:
     slots: Slots | None
     count: int = dataclasses.field(metadata={"static": True})
     axes: Axes = dataclasses.field(metadata={"static": True})
+    vmap_sizes: AxisSizes = dataclasses.field(metadata={"static": True})  # For `with_axes_bound`.
 
     def inside(self) -> Array:
         return self.ids < self.count
@@ -104,7 +106,13 @@ def _group(ids: Array, count: int, part: Part, are_sorted: bool) -> Segments:
     # that, so such entries use slots even if they are sorted.
     size = at_most(ids.shape[0])
     dealt = count != 0 and (size >= _BLOCK if part.hidden else not are_sorted and size > _SLOT)
-    return Segments(ids, _make_slots(ids, count) if dealt else None, count, part.axes)
+    return Segments(
+        ids,
+        _make_slots(ids, count) if dealt else None,
+        count,
+        part.axes,
+        vmap_axis_sizes(part.axes),
+    )
 
 
 def _look_up(table: Array, ids: Array) -> Array:

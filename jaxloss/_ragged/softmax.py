@@ -3,10 +3,14 @@
 Inputs are in the compute type and hold -inf wherever they are masked or outside all segments.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._jax.mapped import with_axes_bound
 from jaxloss._math.numerics import divide
 from jaxloss._ragged.segments import Segments
 
@@ -31,6 +35,17 @@ def pull_back(p: Array, cotangent: Array, segments: Segments) -> Array:
     return jnp.where(p == 0, 0, p * (cotangent - mean))
 
 
+def _bound(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """`rule`, with the `vmap` axes of the `Segments` among its arguments bound."""
+
+    def bound(*args: Any) -> Any:
+        nodes = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Segments))
+        (segments,) = (x for x in nodes if isinstance(x, Segments))
+        return with_axes_bound(rule, segments.vmap_sizes)(*args)
+
+    return bound
+
+
 def _softmax_forward(x: Array, segments: Segments) -> tuple[Array, tuple[Array, Segments]]:
     p = probabilities(x, segments)
     return p, (p, segments)
@@ -41,7 +56,7 @@ def _softmax_backward(saved: tuple[Array, Segments], cotangent: Array) -> tuple[
 
 
 softmax = jax.custom_vjp(probabilities)
-softmax.defvjp(_softmax_forward, _softmax_backward)
+softmax.defvjp(_bound(_softmax_forward), _bound(_softmax_backward))
 
 
 def _log_softmax_forward(
@@ -79,4 +94,4 @@ def log_softmax(x: Array, segments: Segments) -> Array:
     return _log_softmax_forward(x, segments)[0]
 
 
-log_softmax.defvjp(_log_softmax_forward, _log_softmax_backward)
+log_softmax.defvjp(_bound(_log_softmax_forward), _bound(_log_softmax_backward))

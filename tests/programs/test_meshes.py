@@ -70,6 +70,17 @@ def test_a_rule_traced_after_its_vmap_has_returned(schedule):
     jax.tree.map(near, got, jax.value_and_grad(loss, has_aux=True)(TABLE))
 
 
+@pytest.mark.parametrize("name", ["segment_softmax", "segment_log_softmax"])
+def test_a_segment_rule_traced_after_its_vmap_has_returned(name):
+    def loss(x, ids, **options):
+        return jnp.square(getattr(jaxloss, name)(x, ids, 3, **options)).sum()
+
+    ids, on_shard = np.arange(8) % 3, functools.partial(loss, batch_axis_name=AXIS)
+    mapped = jax.checkpoint(jax.vmap(on_shard, axis_name=AXIS))
+    got = jax.grad(lambda x: mapped(x.reshape(2, 4, 5), ids.reshape(2, 4)).sum())(HIDDEN)
+    near(got, jax.grad(loss)(HIDDEN, ids))
+
+
 def head(arrays, **options):
     return jaxloss.linear_cross_entropy(**arrays, **options)
 

@@ -62,7 +62,7 @@ def check(name, got, bound):
 
 def on_logits(name, logits, **options):
     options |= {"formula": FORMULAS[name], "ignore_index": -100, "class_weights": WEIGHTS}
-    return loss_on_logits(*prepare("logits", logits, LABELS, axis=-1, reduction="sum", **options))
+    return loss_on_logits(prepare("logits", logits, LABELS, axis=-1, reduction="sum", **options))
 
 
 def on_head(name, hidden, weight, **options):

@@ -117,7 +117,7 @@ def cross_entropy(
         0.4076
     """
     with errors_of("cross_entropy"):
-        inputs, plan = prepare(
+        inputs = prepare(
             "logits",
             logits,
             labels,
@@ -138,7 +138,7 @@ def cross_entropy(
             batch_axis_name=batch_axis_name,
             implementation=implementation,
         )
-    return loss_on_logits(inputs, plan)
+    return loss_on_logits(inputs)
 
 
 @overload
@@ -202,7 +202,7 @@ def softmax_with_cross_entropy(
         0.6931 [[0.5 0.5]]
     """
     with errors_of("softmax_with_cross_entropy"):
-        inputs, plan = prepare(
+        inputs = prepare(
             "logits",
             logits,
             labels,
@@ -224,4 +224,4 @@ def softmax_with_cross_entropy(
             batch_axis_name=batch_axis_name,
             implementation=implementation,
         )
-    return loss_on_logits(inputs, plan)
+    return loss_on_logits(inputs)

@@ -1,4 +1,4 @@
-"""Checks the arguments of a dense loss, and splits them into arrays and a static plan."""
+"""Checks the arguments of a dense loss."""
 
 from typing import Any, get_args
 
@@ -10,8 +10,8 @@ from jaxloss._api import label_checks
 from jaxloss._checks import ArrayInput, Scalar
 from jaxloss._math.numerics import compute_type
 from jaxloss._math.objectives import Formula
-from jaxloss._math.options import Inputs, Plan, Scalars
-from jaxloss._math.stats import Kind, Want, is_steep
+from jaxloss._math.options import Inputs, Options
+from jaxloss._math.stats import Form, Kind, Want, is_steep
 from jaxloss._sharding.axes import (
     AxisName,
     bound_axes,
@@ -48,7 +48,7 @@ def prepare(
     implementation: str | None = None,
     formula: Formula | None = None,
     head: tuple[Any, int] | None = None,
-) -> tuple[Inputs, Plan]:
+) -> Inputs:
     """With `head`, a weight and its number of classes, `values` are the hidden states.
 
     Such a call has no `labels` if a teacher takes their place.
@@ -60,14 +60,10 @@ def prepare(
     softcap = checks.scalar("softcap", softcap, off=0)
     if not isinstance(softcap, float | None):
         raise TypeError("softcap cannot be traced; under jit, make it a static argument")
-    scalars = Scalars(
-        checks.scalar("label_smoothing", label_smoothing, off=0),
-        checks.scalar("temperature", temperature, off=1),
-        checks.scalar("z_loss", z_loss, off=0),
-        checks.scalar("normalizer", normalizer),
-    )
-    steep = is_steep(softcap, scalars.temperature)
-    scalars = Scalars._make(map(checks.past_the_guard, scalars))
+    smoothing = checks.scalar("label_smoothing", label_smoothing, off=0)
+    temperature = checks.scalar("temperature", temperature, off=1)
+    z_factor = checks.scalar("z_loss", z_loss, off=0)
+    normalizer = checks.scalar("normalizer", normalizer)
     vocab_axes = bound_axes("vocab_axis_name", vocab_axis_name)
     batch_axes = bound_axes("batch_axis_name", batch_axis_name)
     check_disjoint(vocab_axes, batch_axes)
@@ -105,7 +101,7 @@ def prepare(
     check_split("vocab_axis_name", vocab_axes, "classes", holder)
     check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
 
-    smooths, weighs = scalars.label_smoothing is not None, class_weights is not None
+    smooths, weighs = smoothing is not None, class_weights is not None
     needs = {
         Want.SOFT_LABELS: labels is not None and not checks.is_integer(labels),
         Want.CLASS_WEIGHTS: weighs,
@@ -118,24 +114,26 @@ def prepare(
         Want.TEACHER: labels is None,
     }
     wants = Want(sum(want.value for want, needed in needs.items() if needed))
-    if formula and (wants & (Want.SOFT_LABELS | Want.SMOOTHING) or scalars.z_loss is not None):
+    if formula and (wants & (Want.SOFT_LABELS | Want.SMOOTHING) or z_factor is not None):
         raise ValueError("this loss takes class indices, with no label_smoothing or z_loss")
-    plan = Plan(
-        kind,
-        axis,
-        classes,
-        ignore_index,
-        softcap,
-        steep,
-        wants,
-        formula,
-        reduction,
-        vocab_axes,
-        batch_axes,
-        implementation,
+    options = Options(
+        label_smoothing=smoothing,
+        temperature=temperature,
+        z_loss=z_factor,
+        normalizer=normalizer,
+        form=Form(kind, axis, softcap, is_steep(softcap, temperature), wants),
+        classes=classes,
+        ignore_index=ignore_index,
+        formula=formula,
+        reduction=reduction,
+        vocab_axes=vocab_axes,
+        batch_axes=batch_axes,
+        implementation=implementation,
+        shards=None,
     )
-    inputs = Inputs(values, labels, mask, weights, class_weights, scalars)
-    return jax.tree.map(without_reductions, inputs), plan
+    options = jax.tree.map(checks.past_the_guard, options)
+    inputs = Inputs(values, labels, mask, weights, class_weights, options)
+    return jax.tree.map(without_reductions, inputs)
 
 
 def _as_labels(

@@ -67,7 +67,7 @@ def cross_entropy_from_probs(
         0.6931
     """
     with errors_of("cross_entropy_from_probs"):
-        inputs, plan = prepare(
+        inputs = prepare(
             "probs",
             probs,
             labels,
@@ -83,7 +83,7 @@ def cross_entropy_from_probs(
             vocab_axis_name=vocab_axis_name,
             batch_axis_name=batch_axis_name,
         )
-    return dense_loss(inputs, plan)
+    return dense_loss(inputs)
 
 
 @overload
@@ -143,7 +143,7 @@ def nll_loss(
         (4.0, 4.0)
     """
     with errors_of("nll_loss"):
-        inputs, plan = prepare(
+        inputs = prepare(
             "log_probs",
             log_probs,
             labels,
@@ -159,4 +159,4 @@ def nll_loss(
             vocab_axis_name=vocab_axis_name,
             batch_axis_name=batch_axis_name,
         )
-    return dense_loss(inputs, plan)
+    return dense_loss(inputs)

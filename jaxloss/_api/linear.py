@@ -283,7 +283,7 @@ def linear_distillation_loss(
     pairs = {"": (hidden, weight), "teacher_": (teacher_hidden, teacher_weight)}
     with errors_of("linear_distillation_loss"):
         checks.one_of("divergence", divergence, tuple(DIVERGENCES))
-        arrays, inputs, plan, head = prepare_head(
+        arrays, inputs, head = prepare_head(
             pairs,
             None,
             layout=layout,
@@ -302,5 +302,5 @@ def linear_distillation_loss(
             reduction=reduction,
             normalizer=normalizer,
         )
-        check_teacher(arrays, plan, head, num_classes)
-    return public(*run_head(Distillation(divergence), arrays, inputs, plan, head))
+        check_teacher(arrays, inputs.options, head, num_classes)
+    return public(*run_head(Distillation(divergence), arrays, inputs, head))

@@ -1,4 +1,4 @@
-"""Checks the arguments of the fused head, and splits them into arrays and a static plan."""
+"""Checks the arguments of the fused head."""
 
 import math
 from typing import Any, get_args
@@ -10,11 +10,11 @@ from jaxloss import _checks as checks
 from jaxloss._api.dense_checks import prepare
 from jaxloss._backends.choice import head_kernel_cannot
 from jaxloss._checks import ArrayInput
-from jaxloss._drivers.head.matmuls import Matmuls
 from jaxloss._drivers.head.placement import choose_placement
 from jaxloss._drivers.head.run import Arrays, HeadPlan
 from jaxloss._math.numerics import compute_type
-from jaxloss._math.options import Inputs, Plan
+from jaxloss._math.options import Inputs, Options
+from jaxloss._math.product import Matmuls
 from jaxloss._sharding.axes import AxisName, bound_size, check_disjoint, without_reductions
 from jaxloss._sharding.layout import AnyMesh, check_mesh, mesh_axes, mesh_of, shown_layout
 from jaxloss.typing import Schedule
@@ -37,7 +37,7 @@ def prepare_head(
     batch_axis_name: AxisName = None,
     bias: ArrayInput | None = None,
     **options: Any,
-) -> tuple[Arrays, Inputs, Plan, HeadPlan]:
+) -> tuple[Arrays, Inputs, HeadPlan]:
     """`pairs` holds hidden states and weights, by the prefix of their names."""
     checks.one_of("layout", layout, (None, *_LAYOUTS))
     checks.one_of("schedule", schedule, (None, *get_args(Schedule)))
@@ -65,11 +65,11 @@ def prepare_head(
         named = [None if v is None else mesh_axes(name, v, mesh) for name, v in names.items()]
         check_disjoint(named[0] or (), named[1] or ())
         names = {}
-    inputs, plan = prepare(
-        "logits", hidden, labels, axis=-1, head=(weight, width), **names, **options
-    )
+    inputs = prepare("logits", hidden, labels, axis=-1, head=(weight, width), **names, **options)
 
-    cannot = head_kernel_cannot(plan, matmuls[0].dtype, matmuls[0].logits_dtype, precision)
+    cannot = head_kernel_cannot(
+        inputs.options, matmuls[0].dtype, matmuls[0].logits_dtype, precision
+    )
     arrays = jax.tree.map(without_reductions, Arrays(hiddens, weights, bias))
     placement = choose_placement(
         mesh_of((arrays, inputs)) if mesh is None else mesh,
@@ -78,12 +78,7 @@ def prepare_head(
         *named,
         asked=mesh is not None,
     )
-    return (
-        arrays,
-        inputs,
-        plan,
-        HeadPlan(matmuls, chunk_size, schedule == "lean", placement, cannot),
-    )
+    return arrays, inputs, HeadPlan(matmuls, chunk_size, schedule == "lean", placement, cannot)
 
 
 def _check_labels(labels: ArrayInput, hidden: Any) -> Any:
@@ -141,7 +136,9 @@ def _check_pair(
     return hidden, weight, Matmuls(_LAYOUTS[layout or fits[0]], dtype, result, precision)
 
 
-def check_teacher(arrays: Arrays, plan: Plan, head: HeadPlan, num_classes: int | None) -> None:
+def check_teacher(
+    arrays: Arrays, options: Options, head: HeadPlan, num_classes: int | None
+) -> None:
     student, teacher = arrays.hidden
     if student.shape[:-1] != teacher.shape[:-1]:
         raise ValueError(
@@ -151,8 +148,8 @@ def check_teacher(arrays: Arrays, plan: Plan, head: HeadPlan, num_classes: int |
     ours, theirs = (
         w.shape[matmul.class_axis] for w, matmul in zip(arrays.weight, head.matmuls, strict=True)
     )
-    padded_apart = num_classes is not None and bound_size(plan.vocab_axes) == 1
-    if theirs != ours and not (padded_apart and theirs >= plan.classes):
+    padded_apart = num_classes is not None and bound_size(options.vocab_axes) == 1
+    if theirs != ours and not (padded_apart and theirs >= options.classes):
         raise ValueError(
             f"teacher_weight has {theirs} classes and weight has {ours}; if they differ only in "
             "padding, pass the real count as num_classes (outside a shard_map)"

@@ -1,6 +1,5 @@
 """Cross entropy on global arrays whose class axis is split over a mesh."""
 
-import dataclasses
 from typing import Any, Literal, Unpack, overload
 
 from jax import Array
@@ -127,7 +126,7 @@ def sharded_cross_entropy(
         5.0722
     """
     with errors_of("sharded_cross_entropy"):
-        inputs, plan = prepare(
+        inputs = prepare(
             "logits",
             logits,
             labels,
@@ -147,8 +146,9 @@ def sharded_cross_entropy(
             return_metrics=return_metrics,
             implementation=implementation,
         )
-        layout = _choose_layout(inputs.values, plan.axis, mesh, vocab_axis_name, batch_axis_name)
-    return dense_loss(inputs, dataclasses.replace(plan, shards=Shards(mesh, layout)))
+        axis = inputs.options.form.axis
+        layout = _choose_layout(inputs.values, axis, mesh, vocab_axis_name, batch_axis_name)
+    return dense_loss(inputs._replace(options=inputs.options.replace(shards=Shards(mesh, layout))))
 
 
 def _choose_layout(

@@ -23,7 +23,7 @@ from jaxloss._backends.report import report
 from jaxloss._backends.xla_gpu.slabs import is_innermost
 from jaxloss._backends.xla_gpu.sweep import MOST_CLASSES, MOST_SLABS
 from jaxloss._checks import MOSAIC_GPU, MOST_ALONG_AXIS, cannot_run
-from jaxloss._math.options import Plan
+from jaxloss._math.options import Options
 from jaxloss._math.stats import Block, Want
 from jaxloss._sharding.axes import Axes
 from jaxloss._sharding.layout import (
@@ -69,18 +69,18 @@ class HeadChoice:
     scaled_exp: bool  # Whether `"fast"` takes its gradients from `_backends.scaled_exp`.
 
 
-def uses_one_pass(logits: Any, plan: Plan) -> bool:
+def uses_one_pass(logits: Any, options: Options) -> bool:
     """Whether the kernel on logits should write their gradient in the forward pass."""
     if not isinstance(logits, jax.core.Tracer):  # Nothing is being differentiated.
         return False
-    if _dense_kernel_declines(plan.implementation, logits, plan.axis, plan.wants):
+    if _dense_kernel_declines(options.implementation, logits, options.form.axis, options.wants):
         return False  # `uses_dense_kernel` reports why.
-    reason = _lacks(_ONE_PASS_KERNEL, plan.wants)
-    if plan.reduction == "none":
+    reason = _lacks(_ONE_PASS_KERNEL, options.wants)
+    if options.reduction == "none":
         reason = "needs a sum or a mean"
-    elif plan.vocab_axes or shown_layout(logits)[plan.axis]:
+    elif options.vocab_axes or shown_layout(logits)[options.form.axis]:
         reason = "needs whole rows on each device"
-    elif not set(plan.batch_axes) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+    elif not set(options.batch_axes) <= set(jax.sharding.get_abstract_mesh().manual_axes):
         reason = "cannot sum over the axis of a vmap, whose name its backward pass may outlive"
     if reason:
         report(f"logits {_describe(logits)}: the one-pass gradient declined, since it {reason}")
@@ -131,9 +131,11 @@ def uses_sequence_kernel(implementation: str | None, x: Any, axes: Axes) -> bool
     return not reason
 
 
-def head_kernel_cannot(plan: Plan, dtype: Any, logits_dtype: Any, precision: Any) -> str | None:
+def head_kernel_cannot(
+    options: Options, dtype: Any, logits_dtype: Any, precision: Any
+) -> str | None:
     """Why the head's kernel cannot take these arguments on any device. Raises if it was named."""
-    reason = _lacks(_HEAD_KERNEL, plan.wants)
+    reason = _lacks(_HEAD_KERNEL, options.wants)
     try:
         for each in precision if isinstance(precision, tuple | list) else [precision]:
             jax.lax.Precision(each)  # All of these are alike in bfloat16.
@@ -143,13 +145,18 @@ def head_kernel_cannot(plan: Plan, dtype: Any, logits_dtype: Any, precision: Any
         reason = reason or f"takes bfloat16 hidden states, got {dtype}"
     if logits_dtype != jnp.float32:
         reason = reason or f"keeps the logits in float32, but they are asked for in {logits_dtype}"
-    if reason and plan.implementation == MOSAIC_GPU:
+    if reason and options.implementation == MOSAIC_GPU:
         raise cannot_run(reason)
     return reason
 
 
 def choose_for_head(
-    hiddens: tuple[Any, ...], classes: int, dtype: Any, plan: Plan, lean: bool, cannot: str | None
+    hiddens: tuple[Any, ...],
+    classes: int,
+    dtype: Any,
+    options: Options,
+    lean: bool,
+    cannot: str | None,
 ) -> HeadChoice:
     """For one device's `[tokens, features]`. `cannot` comes from `head_kernel_cannot`."""
     hidden, slower = hiddens[0], None
@@ -158,23 +165,23 @@ def choose_for_head(
         slower = f"is slower below {_FEWEST_TOKENS} tokens or {_FEWEST_CLASSES} classes"
     if jax.config.values["jax_disable_jit"]:
         slower = "would not spare XLA's logits while jit is disabled"
-    reason = _kernel_declines(plan.implementation, hidden, tokens * classes, cannot, slower)
+    reason = _kernel_declines(options.implementation, hidden, tokens * classes, cannot, slower)
 
-    unscaled = _lacks(_SCALED_EXP, plan.wants) or (
+    unscaled = _lacks(_SCALED_EXP, options.wants) or (
         None if dtype == jnp.bfloat16 else "needs bfloat16 matmuls"
     )
-    if plan.implementation == "autodiff" or any(x.size == 0 for x in hiddens):
+    if options.implementation == "autodiff" or any(x.size == 0 for x in hiddens):
         schedule: Any = "unfused"
         details = ""
-    elif lean or plan.reduction == "none":
+    elif lean or options.reduction == "none":
         schedule, details = "lean", "" if lean else ", as results by token need"
-    elif unscaled and plan.implementation == MOSAIC_GPU:
+    elif unscaled and options.implementation == MOSAIC_GPU:
         schedule, details = "lean", f', since the kernel of "fast" {unscaled}'
     else:
         schedule, details = "fast", ""
         if unscaled:
             details = f", with XLA's plain gradient, since the scaled-exponential one {unscaled}"
-    name = "autodiff" if plan.implementation == "autodiff" else "xla"
+    name = "autodiff" if options.implementation == "autodiff" else "xla"
     _report(
         f"head of {classes} classes on", hidden, reason, f', schedule "{schedule}"{details}', name
     )

@@ -37,7 +37,7 @@ from jax import Array, lax
 from jaxloss._backends.xla_gpu.gradient import gradient
 from jaxloss._math import stats
 from jaxloss._math.numerics import divide
-from jaxloss._math.stats import Block, Frame, Sums, keep
+from jaxloss._math.stats import Block, RowStats, Sums, keep
 from jaxloss._sharding.axes import vary_alike
 
 # How many logits of a row the guess looks at, besides the label's. A larger sample costs more, and
@@ -49,10 +49,8 @@ LARGEST_SUM = 2.0**60
 
 
 class Exponentials(NamedTuple):
-    frame: Frame
-    sums: Sums
+    row: RowStats  # With the target's logit.
     unfinished: Array  # The bfloat16 gradient for a cotangent of 1 on `sum_exp_others` alone.
-    at_label: Array  # The label's logit, if the label lies in this block.
 
 
 def exponentials(block: Block) -> Exponentials:
@@ -71,13 +69,12 @@ def exponentials(block: Block) -> Exponentials:
         return keep(class_mask, values, -jnp.inf).max(1, keepdims=True)
 
     def attempt(largest: Array) -> Exponentials:
-        frame = Frame(
-            keep(block.row_mask, stats.shift_for(largest, form)), block.label, argmax, None
-        )
-        sums = stats.block_sums(block, frame, masked=False)
+        shift = keep(block.row_mask, stats.shift_for(largest, form))
+        row = RowStats(Sums(), shift, block.label, argmax, target_logit=at_label)
+        sums = stats.block_sums(block, row, masked=False)
         unit = Sums(sum_exp_others=jnp.ones_like(largest), shifted_target=jnp.zeros_like(largest))
-        unfinished = gradient(None, block, frame, unit).astype(jnp.bfloat16)
-        return Exponentials(frame, sums, unfinished, at_label)
+        unfinished = gradient(None, block, row, unit).astype(jnp.bfloat16)
+        return Exponentials(row.with_sums(sums), unfinished)
 
     if argmax is not None:
         return attempt(argmax.value)
@@ -90,8 +87,8 @@ def settle(
     first: Exponentials, again: Callable[[], Exponentials], astray: Array | bool = False
 ) -> Exponentials:
     """`first`, or `again()` if a row's sum exceeds `LARGEST_SUM` or the caller sets `astray`."""
-    assert first.sums.sum_exp_others is not None
-    fails = (first.sums.sum_exp_others > LARGEST_SUM).any() | astray
+    assert first.row.sums.sum_exp_others is not None
+    fails = (first.row.sums.sum_exp_others > LARGEST_SUM).any() | astray
     # A loop of at most one step works in place, where a `cond` would copy the exponentials.
     return lax.while_loop(
         lambda state: state[1], lambda _: (again(), jnp.zeros_like(fails)), (first, fails)
@@ -100,13 +97,10 @@ def settle(
 
 def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> tuple[Array, Array]:
     """A matrix and a factor for each row, whose product is the gradient for `cotangent`."""
-    assert (
-        block.label is not None
-        and cotangent.sum_exp_others is not None
-        and cotangent.shifted_target is not None
-    )
+    assert block.label is not None and found.row.target_logit is not None
+    assert cotangent.sum_exp_others is not None and cotangent.shifted_target is not None
     has_target, unfinished = stats.holds(block, block.label), found.unfinished
-    value, _ = vary_alike((keep(has_target, found.at_label), cotangent))
+    value, _ = vary_alike((keep(has_target, found.row.target_logit), cotangent))
     at_target = stats.through_score(value, block.form, keep(has_target, cotangent.shifted_target))
     # The target's entry is divided by the factor, which underflows to 0 in a shard whose logits lie
     # far below the row's maximum. Such a shard may still hold the target, so the factor gets a
@@ -116,9 +110,7 @@ def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> tuple
     least = abs(at_target) / LARGEST_SUM**1.25
     factor = keep(block.row_mask, cotangent.sum_exp_others)
     factor = jnp.where(abs(factor) < least, least, factor)
-    rows, column = (
-        jnp.arange(has_target.shape[0]),
-        keep(has_target, block.label, unfinished.shape[1])[:, 0],
-    )
+    rows = jnp.arange(has_target.shape[0])
+    column = keep(has_target, block.label, unfinished.shape[1])[:, 0]
     entries = divide(at_target, factor)[:, 0].astype(unfinished.dtype)
     return unfinished.at[rows, column].set(entries, mode="drop", unique_indices=True), factor

@@ -25,7 +25,7 @@ from jaxloss._jax.mapped import mapped_alike
 from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._math import stats
 from jaxloss._math.numerics import poison
-from jaxloss._math.stats import Block, Frame, Route, Sums, Want, keep
+from jaxloss._math.stats import Block, Route, RowStats, Sums, Want, keep
 from jaxloss._sharding.axes import vary_alike
 from jaxloss._sharding.layout import Parts, Shards, follow
 
@@ -35,80 +35,81 @@ def aligned(block: Block) -> Block:
     return vary_alike(jax.tree.map(lambda x: follow(x, block.values), block))
 
 
-def by_autodiff(block: Block) -> tuple[Block, Frame, Sums]:
+def by_autodiff(block: Block) -> tuple[Block, RowStats]:
     """Like `summarise`, but in plain JAX with no custom derivative rule."""
-    block, frame, _ = _measure(functools.partial(_two_passes, None), aligned(block))
-    return block, frame, _definition(None, frame, block)
+    block, row = _measure(functools.partial(_two_passes, None), aligned(block))
+    return block, row.with_sums(_definition(None, row, block))
 
 
 def summarise(
     block: Block, implementation: str | None, shards: Shards | None
-) -> tuple[Block, Frame, Sums]:
-    """The frame and differentiable sums of an `aligned` block, computed on `shards` if given.
+) -> tuple[Block, RowStats]:
+    """The differentiable statistics of an `aligned` block, computed on `shards` if given.
 
-    It also returns the block from which to compute the softmax (see `_revive`).
+    It also returns the block from which to compute the softmax (see `_with_ignored_rows`).
     """
     # XLA rejects a `shard_map` whose operands are all empty.
     shards = None if block.values.size == 0 else shards or shown_shards(block)
     parts = count_parts(block, shards)
 
-    def on_shard(shard: Block) -> tuple[Frame, Sums]:
+    def on_shard(shard: Block) -> RowStats:
         portable = functools.partial(in_xla, parts if shards is None else count_parts(shard), shard)
         if not choice.uses_dense_kernel(implementation, shard):
             return portable()
         return on_cuda(
-            implementation, lambda: dense_call.measure(implementation, shard)[:2], portable
+            implementation, lambda: dense_call.measure(implementation, shard)[0], portable
         )
 
     route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
-    block, frame, sums = _measure(route, block)
+    block, row = _measure(route, block)
     # The error for forward mode suggests another implementation, which only logits have.
     given = refusing_forward_mode(block) if block.form.kind == "logits" else block
-    return block, frame, _with_vjp(parts, given, frame, sums)
+    return block, with_rule(parts, given, row)
 
 
-def summarise_tile(block: Block, frame: Frame | None = None) -> tuple[Frame, Sums]:
+def summarise_tile(block: Block, known: RowStats | None = None) -> RowStats:
     """`summarise` for a tile of the head, on one device. The block must come from `vary_alike`.
 
-    Passing a `frame` saves the search for the maximum. The gradient is not computed in slabs
+    A `known` shift saves the search for the maximum. The gradient is not computed in slabs
     (`xla_gpu.slabs`), because XLA would store those before it rounds them for a matmul.
     """
     frozen = lax.stop_gradient(block)
-    frame, sums = in_xla(1, frozen) if frame is None else (frame, _definition(1, frame, frozen))
-    return frame, _with_vjp(None, block, frame, sums)
+    row = in_xla(1, frozen) if known is None else known.with_sums(_definition(1, known, frozen))
+    return with_rule(None, block, row)
 
 
-def attach(block: Block, frame: Frame, sums: Sums) -> Sums:
-    """Gives `sums`, computed elsewhere for a block on one device, `block_sums`'s derivative."""
-    return borrow_derivative(sums, functools.partial(_definition, 1), frame, vary_alike(block))
+def with_rule(parts: Parts, block: Block, row: RowStats) -> RowStats:
+    """Gives statistics that a back end computed for `block` the custom backward pass."""
+    return row.with_sums(_with_vjp(parts, block, row.with_sums(Sums()), row.sums))
 
 
-def recall(block: Block, frame: Frame, sums: Sums) -> Sums:
-    """Like `attach`, but with the custom backward pass that `summarise` uses."""
-    return _with_vjp(1, block, frame, sums)
+def attach(block: Block, row: RowStats) -> RowStats:
+    """Like `with_rule` on one device, but the derivative is plain autodiff of `block_sums`."""
+    definition, fixed = functools.partial(_definition, 1), row.with_sums(Sums())
+    return row.with_sums(borrow_derivative(row.sums, definition, fixed, vary_alike(block)))
 
 
-def _measure(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
+def _measure(route: Route, block: Block) -> tuple[Block, RowStats]:
     if Want.SOFTMAX in block.form.wants:
-        return _revive(route, block)
-    return block, *route(lax.stop_gradient(block))
+        return _with_ignored_rows(route, block)
+    return block, route(lax.stop_gradient(block))
 
 
-def _revive(route: Route, block: Block) -> tuple[Block, Frame, Sums]:
+def _with_ignored_rows(route: Route, block: Block) -> tuple[Block, RowStats]:
     """Computes the statistics of ignored rows too, because the softmax is returned for them.
 
     The new row mask excludes only ignored rows that hold NaN, which would spoil the gradient.
     """
     assert block.row_mask is not None
     everything = dataclasses.replace(block, row_mask=jnp.ones_like(block.row_mask))
-    frame, sums = route(lax.stop_gradient(everything))
-    assert sums.sum_exp_others is not None and sums.shifted_target is not None
-    has_nan = jnp.isnan(sums.sum_exp_others) | jnp.isnan(sums.shifted_target)
+    row = route(lax.stop_gradient(everything))
+    assert row.sums.sum_exp_others is not None and row.sums.shifted_target is not None
+    has_nan = jnp.isnan(row.sums.sum_exp_others) | jnp.isnan(row.sums.shifted_target)
     row_mask = block.row_mask | ~has_nan
-    frame = frame._replace(shift=keep(row_mask, frame.shift), has_nan=has_nan)
+    sums, shift = jax.tree.map(lambda x: keep(row_mask, x), (row.sums, row.shift))
     # The gradients of the loss and of the softmax must be added before they are rounded.
     block = dataclasses.replace(stats.widened(block), row_mask=row_mask)
-    return block, frame, jax.tree.map(lambda x: keep(row_mask, x), sums)
+    return block, row._replace(sums=sums, shift=shift, has_nan=has_nan)
 
 
 def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
@@ -117,7 +118,7 @@ def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
     return lax.platform_dependent(*args, cuda=on_gpu, default=portable)
 
 
-def in_xla(parts: Parts, block: Block) -> tuple[Frame, Sums]:
+def in_xla(parts: Parts, block: Block) -> RowStats:
     on_gpu: Route | None = None
     if choice.uses_sweep(block, parts):
         assert parts is not None
@@ -125,47 +126,50 @@ def in_xla(parts: Parts, block: Block) -> tuple[Frame, Sums]:
     return _by_platform(on_gpu, functools.partial(_two_passes, parts), block)
 
 
-def _two_passes(parts: Parts, block: Block) -> tuple[Frame, Sums]:
+def _two_passes(parts: Parts, block: Block) -> RowStats:
     """Finds the maximum, then the sums.
 
     On a CPU, XLA reuses these exponentials for the gradient, in place.
     """
-    frame = stats.find_frame(block)
-    return frame, _definition(parts, frame, block)
+    row = stats.find_shift(block)
+    return row.with_sums(_definition(parts, row, block))
 
 
-def _definition(parts: Parts, frame: Frame, block: Block) -> Sums:
-    return stats.block_sums(block, lax.stop_gradient(frame), masked=parts != 1)
+def _definition(parts: Parts, row: RowStats, block: Block) -> Sums:
+    return stats.block_sums(block, lax.stop_gradient(row), masked=parts != 1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_vjp(parts: Parts, block: Block, frame: Frame, sums: Sums) -> Sums:
-    """Returns `sums`, differentiated as `block_sums` is. Only the inputs are saved."""
-    return mapped_alike(sums, (block, frame))
+def _with_vjp(parts: Parts, block: Block, row: RowStats, sums: Sums) -> Sums:
+    """Returns `sums`, differentiated as `block_sums` is. Only the inputs are saved.
+
+    `row` holds the other statistics, which have no gradient.
+    """
+    return mapped_alike(sums, (block, row))
 
 
-def _forward(parts: Parts, block: Block, frame: Frame, sums: Sums) -> tuple[Sums, Any]:
+def _forward(parts: Parts, block: Block, row: RowStats, sums: Sums) -> tuple[Sums, Any]:
     # A second derivative differentiates this rule, and must not see the sums as constants.
-    sums = borrow_derivative(sums, functools.partial(_definition, parts), frame, block)
-    return mapped_alike(sums, (block, frame)), (block, frame)
+    sums = borrow_derivative(sums, functools.partial(_definition, parts), row, block)
+    return mapped_alike(sums, (block, row)), (block, row)
 
 
 def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, None]:
-    block, frame = saved
+    block, row = saved
     written = choice.uses_written_gradient(block, parts)
     on_gpu = functools.partial(gradient.gradient, parts) if written else None
     portable = functools.partial(_values_gradient, parts)
-    values = _by_platform(on_gpu, portable, block, frame, cotangent)
-    others = _pull_back(parts, block, frame, cotangent)
+    values = _by_platform(on_gpu, portable, block, row, cotangent)
+    others = _pull_back(parts, block, row, cotangent)
     return dataclasses.replace(others, values=values), None, None
 
 
-def _pull_back(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Block:
-    return jax.vjp(functools.partial(_definition, parts, frame), block)[1](cotangent)[0]
+def _pull_back(parts: Parts, block: Block, row: RowStats, cotangent: Sums) -> Block:
+    return jax.vjp(functools.partial(_definition, parts, row), block)[1](cotangent)[0]
 
 
-def _values_gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
-    values = _pull_back(parts, block, frame, cotangent).values
+def _values_gradient(parts: Parts, block: Block, row: RowStats, cotangent: Sums) -> Array:
+    values = _pull_back(parts, block, row, cotangent).values
     if cotangent.sum_exp_others is None and cotangent.shifted_target is not None:
         # Probabilities have no softmax to carry an invalid row's NaN to all of its entries.
         return poison(values, jnp.isnan(cotangent.shifted_target))

@@ -9,24 +9,15 @@ from jax import Array
 from jaxloss._checks import SCALAR_RANGES
 from jaxloss._jax.faults import reported
 from jaxloss._math import stats
-from jaxloss._math.merge import merge
+from jaxloss._math.merge import ALONE, Devices, Group, merge
 from jaxloss._math.numerics import compute_type, poison
 from jaxloss._math.objectives import Objective, objective, with_formula
-from jaxloss._math.options import Inputs, Plan, Scalars
+from jaxloss._math.options import Inputs, Options
 from jaxloss._math.reduction import Rows
-from jaxloss._math.stats import Block, Form, Frame, Sums, keep
+from jaxloss._math.stats import Block, RowStats, Want, keep
 from jaxloss._math.targets import Targets, make_targets
 from jaxloss._sharding.axes import bound_size, shard_start
 from jaxloss._sharding.layout import follow, mesh_of, place, whole
-
-
-class Canonical(NamedTuple):
-    """A call's inputs, with labels and masks as `Targets` and options in the compute type."""
-
-    values: Array
-    targets: Targets
-    class_weights: Array | None
-    scalars: Scalars
 
 
 class Columns(NamedTuple):
@@ -37,35 +28,36 @@ class Columns(NamedTuple):
     class_weights: Array | None
 
 
-def canonicalise(inputs: Inputs, plan: Plan) -> Canonical:
-    values, dtype = inputs.values, compute_type(inputs.values.dtype)
-    weights, class_weights, scalars = jax.tree.map(
-        lambda x: jnp.asarray(x, dtype), (inputs.weights, inputs.class_weights, inputs.scalars)
+def canonicalise(inputs: Inputs, dtype: Any) -> tuple[Targets, Array | None, Options]:
+    """The labels and masks as `Targets`, then the class weights and the options, in `dtype`."""
+    weights, class_weights, options = jax.tree.map(
+        lambda x: jnp.asarray(x, dtype), (inputs.weights, inputs.class_weights, inputs.options)
     )
     targets = make_targets(
         inputs.labels,
         inputs.mask,
         weights,
-        values=values,
-        axis=plan.axis,
-        classes=plan.classes,
-        ignore_index=plan.ignore_index,
+        values=inputs.values,
+        axis=options.form.axis,
+        classes=options.classes,
+        ignore_index=options.ignore_index,
     )
     checked = {}
-    for name, value in scalars._asdict().items():
-        if value is not None:
-            wanted, allowed = SCALAR_RANGES[name]
+    for name, (wanted, allowed) in SCALAR_RANGES.items():
+        if (value := getattr(options, name, None)) is not None:
             value = place(value, (), mesh_of(value))  # Drops any `reduced` Explicit axes.
             checked[name] = poison(value, reported(~allowed(value), f"{name} must be {wanted}"))
-    return Canonical(values, targets, class_weights, scalars._replace(**checked))
+    return targets, class_weights, options.replace(**checked)
 
 
-def describe_columns(column: Array, axis: int, class_weights: Array | None, plan: Plan) -> Columns:
+def describe_columns(
+    column: Array, axis: int, class_weights: Array | None, options: Options
+) -> Columns:
     """Describes this shard's columns. `column` counts 0, 1, 2, ... along `axis`."""
     width = column.shape[axis]
-    first = shard_start(width, plan.vocab_axes)
-    padded = plan.classes != width * bound_size(plan.vocab_axes)
-    class_mask = column + first < plan.classes if padded else None
+    first = shard_start(width, options.vocab_axes)
+    padded = options.classes != width * bound_size(options.vocab_axes)
+    class_mask = column + first < options.classes if padded else None
     if class_weights is not None:
         if class_weights.shape == (width,):
             others = (*range(axis), *range(axis + 1, column.ndim))
@@ -76,51 +68,34 @@ def describe_columns(column: Array, axis: int, class_weights: Array | None, plan
     return Columns(first, class_mask, class_weights)
 
 
-def scale_of(scalars: Scalars, plan: Plan, dtype: Any) -> Array | None:
+def scale_of(options: Options, dtype: Any) -> Array | None:
     """The scale, `softcap / temperature`, or None if the call has neither."""
-    if plan.softcap is None and scalars.temperature is None:
+    if options.form.softcap is None and options.temperature is None:
         return None
-    scale = jnp.asarray(plan.softcap or 1, compute_type(dtype))
-    return scale if scalars.temperature is None else scale / scalars.temperature
+    scale = jnp.asarray(options.form.softcap or 1, compute_type(dtype))
+    return scale if options.temperature is None else scale / options.temperature
 
 
-def merge_rows(
-    frame: Frame,
-    sums: Sums,
-    first: Array | int,
-    scalars: Scalars,
-    plan: Plan,
-    stacked: bool = False,
-) -> tuple[Frame, Sums]:
-    """The statistics of whole rows, from those of the class shards. See `merge`."""
-    scale = scale_of(scalars, plan, frame.shift.dtype)
-    return merge(frame, sums, scale, first, plan.vocab_axes, steep=plan.steep, stacked=stacked)
+def merge_shards(row: RowStats, options: Options, local: Group = ALONE) -> RowStats:
+    """The statistics of whole rows, from those of the class shards and their `local` blocks."""
+    group = Devices(options.vocab_axes, local)
+    return merge(group, [row], scale_of(options, row.shift.dtype), options.form.steep)
 
 
-def make_block(
-    values: Array, targets: Targets, columns: Columns, scalars: Scalars, plan: Plan
-) -> Block:
+def make_block(values: Any, targets: Targets, columns: Columns, options: Options) -> Block:
     label = None if targets.label is None else targets.label - columns.first
-    form = Form(plan.kind, plan.axis, plan.softcap, plan.steep, plan.wants)
-    scale = scale_of(scalars, plan, values.dtype)
-    return Block(
-        values,
-        label,
-        targets.soft,
-        columns.class_weights,
-        scale,
-        targets.row_mask,
-        columns.class_mask,
-        form,
-    )
+    scale = scale_of(options, values.dtype)
+    masks = targets.row_mask, columns.class_mask
+    return Block(values, label, targets.soft, columns.class_weights, scale, *masks, options.form)
 
 
-def finish(frame: Frame, sums: Sums, targets: Targets, scalars: Scalars, plan: Plan) -> Objective:
+def finish(row: RowStats, targets: Targets, options: Options) -> Objective:
     """Evaluates the unweighted loss from the statistics of whole rows."""
     # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
-    shift, scale = keep(targets.row_mask, frame.shift), scale_of(scalars, plan, frame.shift.dtype)
-    row = objective(sums, shift, scale, plan.classes, scalars.label_smoothing, scalars.z_loss)
-    return with_formula(plan.formula, row, sums, scale, targets.row_mask) if plan.formula else row
+    shift, scale = keep(targets.row_mask, row.shift), scale_of(options, row.shift.dtype)
+    smoothing, z_loss, formula = options.label_smoothing, options.z_loss, options.formula
+    result = objective(row.sums, shift, scale, options.classes, smoothing, z_loss)
+    return with_formula(formula, result, row.sums, scale, targets.row_mask) if formula else result
 
 
 def weighted(x: Array, targets: Targets) -> Array:
@@ -142,17 +117,24 @@ def to_rows(loss: Array, mass: Array | None, targets: Targets) -> Rows:
     return Rows(loss, share, tuple((x, jnp.sign(weight) * x) for x in shares))
 
 
-def weigh(row: Objective, frame: Frame, targets: Targets, by_class: bool) -> Rows:
-    """Weights each row's loss and metrics. Bad rows get NaN. The class axis stays at size 1."""
-    bad = targets.invalid | (targets.row_mask & row.all_masked & row.has_terms)
-    rows = to_rows(
-        weighted(poison(row.loss, bad), targets), row.mass if by_class else None, targets
-    )
-    if frame.argmax is None:
+def _is_bad(result: Objective, targets: Targets) -> Array:
+    return targets.invalid | (targets.row_mask & result.all_masked & result.has_terms)
+
+
+def weighted_loss(result: Objective, targets: Targets) -> Array:
+    """Each row's loss times its weight: 0 if the row is ignored, and NaN if it is invalid."""
+    return weighted(poison(result.loss, _is_bad(result, targets)), targets)
+
+
+def weigh(result: Objective, row: RowStats, targets: Targets, options: Options) -> Rows:
+    """The weighted loss and metrics of each row. The class axis stays at size 1."""
+    mass = result.mass if Want.CLASS_WEIGHTS in options.wants else None
+    rows = to_rows(weighted_loss(result, targets), mass, targets)
+    if row.argmax is None:
         return rows
-    nll = poison(row.nll, bad)
-    wanted = targets.label if frame.soft_argmax is None else frame.soft_argmax.column
-    correct = keep((frame.argmax.column == wanted) & ~jnp.isnan(nll), rows.share)
+    nll = poison(result.nll, _is_bad(result, targets))
+    wanted = targets.label if row.soft_argmax is None else row.soft_argmax.column
+    correct = keep((row.argmax.column == wanted) & ~jnp.isnan(nll), rows.share)
     return rows._replace(nll=weighted(nll, targets), correct=correct, invalid=targets.invalid)
 
 

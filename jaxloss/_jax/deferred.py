@@ -25,6 +25,18 @@ _call = Primitive("jaxloss_kernel")
 _call.multiple_results = True
 
 
+class _Like(NamedTuple):
+    """The type of a result: that of an operand, with this dtype and, if given, last dimension."""
+
+    operand: int
+    dtype: Any
+    width: int | None = None
+
+    def shape(self, operands: Any) -> tuple[int, ...]:
+        shape = operands[self.operand].shape
+        return shape if self.width is None else (*shape[:-1], self.width)
+
+
 class _Spec(NamedTuple):
     # The user asked for the kernel by name. If not, the call is in a branch that only CUDA runs.
     named: bool
@@ -32,14 +44,13 @@ class _Spec(NamedTuple):
     rank: int | None
     operands: Any  # This and `results` are pytree structures.
     results: Any
-    # For each result, the index of the operand whose shape it has, and its dtype. None if unused.
-    like: tuple[tuple[int, Any] | None, ...]
+    like: tuple[_Like | None, ...]  # For each result, or None if it is unused.
 
 
 def call(named: bool, kernel: Builder, rank: int | None, results: Any, *operands: Any) -> Any:
     """Calls `kernel`, which has no derivative.
 
-    `results` is a tree of `(operand, dtype)` pairs: each result has the shape of that operand.
+    `results` is a tree of `(operand, dtype)` or `(operand, dtype, width)` tuples; see `_Like`.
 
     Under `vmap`, each mapped axis is put in front of every operand except unmapped scalars. If
     `rank` is given, the kernel accepts only a first operand of that rank, and is called once per
@@ -48,7 +59,7 @@ def call(named: bool, kernel: Builder, rank: int | None, results: Any, *operands
     leaves, operand_tree = jax.tree.flatten(operands)
     pairs, result_tree = jax.tree.flatten(results, is_leaf=lambda x: type(x) is tuple)
     position = {id(x): i for i, x in enumerate(leaves)}
-    like = tuple((position[id(x)], jnp.dtype(dtype)) for x, dtype in pairs)
+    like = tuple(_Like(position[id(x)], jnp.dtype(dtype), *width) for x, dtype, *width in pairs)
     found = _call.bind(*leaves, spec=_Spec(named, kernel, rank, operand_tree, result_tree, like))
     return jax.tree.unflatten(result_tree, found)
 
@@ -56,7 +67,8 @@ def call(named: bool, kernel: Builder, rank: int | None, results: Any, *operands
 @_call.def_abstract_eval
 def _types(*operands: Any, spec: _Spec) -> list[Any]:
     return [
-        operands[i].update(dtype=dtype, weak_type=False) for i, dtype in filter(None, spec.like)
+        operands[x.operand].update(shape=x.shape(operands), dtype=x.dtype, weak_type=False)
+        for x in filter(None, spec.like)
     ]
 
 
@@ -81,7 +93,7 @@ def _map(axis: Any, operands: Any, dimensions: Any, *, spec: _Spec) -> tuple[Any
     if all(at is None for at in dimensions):
         results = _call.bind(*operands, spec=spec)
         return results, [None] * len(results)
-    models = {0, *(i for i, _ in filter(None, spec.like))}
+    models = {0, *(x.operand for x in filter(None, spec.like))}
 
     def in_front(index: int, x: Array, at: int | None) -> Array:
         if at is None and spec.rank is not None and index not in models:
@@ -95,7 +107,7 @@ def _map(axis: Any, operands: Any, dimensions: Any, *, spec: _Spec) -> tuple[Any
 
 
 def _local_types(spec: _Spec, operands: Any) -> list[Any]:
-    return [x and jax.ShapeDtypeStruct(operands[x[0]].shape, x[1]) for x in spec.like]
+    return [x and jax.ShapeDtypeStruct(x.shape(operands), x.dtype) for x in spec.like]
 
 
 def _blanks(*operands: Array, spec: _Spec) -> list[Array]:
@@ -136,7 +148,7 @@ def _on_shards(run: Callable[..., list[Array]], *operands: Array, spec: _Spec) -
             functools.partial(run, spec),
             mesh=mesh,
             in_specs=tuple(spec_for(x, layout) for x in operands),
-            out_specs=[spec_for(operands[i], layout) for i, _ in filter(None, spec.like)],
+            out_specs=[spec_for(operands[x.operand], layout) for x in filter(None, spec.like)],
             axis_names=set(explicit),
             check_vma=False,
         )(*(place(x, layout, mesh) for x in operands))

@@ -1,10 +1,13 @@
-"""Merges the statistics of blocks of classes. Over a mesh it takes one `pmax` and one `psum`.
+"""Merges the statistics of several blocks of a row's classes.
 
-Inside a caller's `shard_map`, the merge runs outside the custom derivative rule, so JAX transposes
-the collectives itself.
+The merged shift is the largest of the blocks' shifts. Each block moves its sums to that shift, and
+then they add. The same steps serve the slabs of one thread, the threads of a kernel, the strips of
+the head and the shards of a mesh, which differ only in the `Group` that does the reducing.
 """
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,116 +15,153 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._math.numerics import times
-from jaxloss._math.stats import Argmax, Frame, Sums, exponent, keep, rebase
-from jaxloss._sharding.axes import Axes, packed
+from jaxloss._math.stats import Argmax, RowStats, Sums, exponent, keep, rebase
+from jaxloss._sharding.axes import Axes, Tree, packed
 
-_ALONG_AXIS: Any = {lax.pmax: jnp.max, lax.pmin: jnp.min, lax.psum: jnp.sum}
-_NO_CLASS = 2**31 - 1  # Larger than any column, so it matches none and loses every `pmin`.
-# A column goes through the `psum` as two digits in this base, each of which is exact in float32.
+NO_CLASS = 2**31 - 1  # Larger than any column, so it matches none and loses every minimum.
+# A column goes through a sum as two digits in this base, each of which is exact in float32.
 _DIGIT = 2**16
+_ELEMENTWISE: Any = {jnp.max: jnp.maximum, jnp.min: jnp.minimum, jnp.sum: jnp.add}
+_COLLECTIVE: Any = {jnp.max: lax.pmax, jnp.min: lax.pmin, jnp.sum: lax.psum}
 
 
-def merge(
-    frame: Frame,
-    sums: Sums,
-    scale: Array | None,
-    first: Array | int,
-    axes: Axes,
-    *,
-    steep: bool,
-    stacked: bool = False,
-) -> tuple[Frame, Sums]:
-    """The frame and sums of whole rows. The frame has a target only if the blocks chose their own.
+class Group:
+    """Those that each hold a block of the same rows. This base class is a group of one."""
 
-    `first` is the index of each block's first class. If `stacked`, a leading axis holds several
-    blocks of this shard. Merging argmaxes takes an extra `pmin`. Probabilities and
-    log-probabilities have no shift to merge.
+    def across(self, reduce: Callable[..., Array], tree: Tree) -> Tree:
+        """Reduces each leaf over the group, where `reduce` is `jnp.max`, `jnp.min` or `jnp.sum`."""
+        return tree
+
+    def spread(self, x: Array) -> Array:
+        """Broadcasts a reduced value, so that it combines with those of the members."""
+        return x
+
+
+ALONE = Group()
+
+
+class Stack(Group):
+    """Blocks that are stacked on a leading axis."""
+
+    def across(self, reduce: Callable[..., Array], tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: reduce(x, 0), tree)
+
+    def spread(self, x: Array) -> Array:
+        return x[None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices(Group):
+    """The shards of mesh `axes`, each of which holds a group of `local` blocks.
+
+    A merge takes one `pmax` and one `psum`, and a `pmin` if there is an argmax. In a caller's
+    `shard_map` it runs outside the custom derivative rule, so JAX transposes the collectives.
     """
 
-    def across(collective: Any, tree: Any) -> Any:
-        if stacked:
-            tree = jax.tree.map(lambda x: _ALONG_AXIS[collective](x, 0, keepdims=True), tree)
-        return packed(collective, tree, axes)
+    axes: Axes
+    local: Group = ALONE
 
-    argmaxes = (frame.argmax, frame.soft_argmax)
-    local = [None if argmax is None else argmax.value for argmax in argmaxes]
-    shift = None if sums.sum_exp_others is None else frame.shift
-    has_nan = None if frame.has_nan is None else frame.has_nan.astype(frame.shift.dtype)
-    shift, tops, lead, has_nan = across(lax.pmax, (shift, local, frame.target_logit, has_nan))
+    def across(self, reduce: Callable[..., Array], tree: Tree) -> Tree:
+        return packed(_COLLECTIVE[reduce], self.local.across(reduce, tree), self.axes)
 
-    candidates = [
-        None if argmax is None else jnp.where(argmax.value == top, argmax.column + first, _NO_CLASS)
-        for argmax, top in zip(argmaxes, tops, strict=True)
-    ]
+    def spread(self, x: Array) -> Array:
+        return self.local.spread(x)
+
+
+def counted_from(first: Array, row: RowStats) -> RowStats:
+    """The statistics of a block whose first class is `first`, with classes in place of columns."""
     argmax, soft_argmax = (
-        None if top is None or column is None else Argmax(top, column)
-        for top, column in zip(tops, across(lax.pmin, candidates), strict=True)
+        x and x._replace(column=x.column + first) for x in (row.argmax, row.soft_argmax)
     )
-
-    sums = sums if shift is None else rebase(sums, frame.shift, shift, scale, steep)
-    if lead is None or frame.target is None:
-        target, sums = None, across(lax.psum, sums._replace(has_target=None))
-    else:
-        # Compare raw logits, not shifts: XLA may compute a soft-capped shift twice and round it
-        # differently.
-        leads = jnp.asarray(lead == frame.target_logit)
-        target, sums = _add_with_one_target(frame.target + first, sums, leads, scale, across)
-    shift = jnp.zeros_like(jax.tree.leaves(sums)[0]) if shift is None else shift
-    frame = Frame(
-        shift, target, argmax, soft_argmax, lead, None if has_nan is None else has_nan > 0
-    )
-    return jax.tree.map(lambda x: x[0] if stacked else x, (frame, sums))
+    target = None if row.target is None else row.target + first
+    return row._replace(target=target, argmax=argmax, soft_argmax=soft_argmax)
 
 
-def _add_with_one_target(
-    column: Array, sums: Sums, leads: Array, scale: Array | None, across: Callable[..., Any]
-) -> tuple[Array, Sums]:
-    """Adds blocks that each chose their own target `column` (soft labels), keeping one per row.
+def merge(group: Group, parts: Sequence[RowStats], scale: Array | None, steep: bool) -> RowStats:
+    """The statistics over all `parts` of all members of `group`, whose columns must count alike.
 
-    The block with the largest logit, where `leads` is true, keeps its target. The others add theirs
-    back into their sums. If several blocks tie, the row gets no target, which is safe because its
-    loss cannot be tiny. A tie shows only after the `psum`, so that carries the sums for both cases.
+    The result has a target only if the blocks chose their own, as they do for soft labels.
     """
-    sum_exp_others, soft_sum, mass, _, _, shifted_target, target_mass, has_target, _ = sums
-    assert sum_exp_others is not None and soft_sum is not None and mass is not None
-    assert shifted_target is not None and target_mass is not None and has_target is not None
-    apart = (sum_exp_others, soft_sum, mass)
+
+    def combine(reduce: Callable[..., Array], of_part: Callable[[RowStats], Any]) -> Any:
+        trees = map(of_part, parts)
+        local = jax.tree.map(lambda *xs: functools.reduce(_ELEMENTWISE[reduce], xs), *trees)
+        return group.across(reduce, local)
+
+    def maxima(part: RowStats) -> Any:
+        # Probabilities and log-probabilities have no exponentials, and so no shift.
+        shift = None if part.sums.sum_exp_others is None else part.shift
+        has_nan = None if part.has_nan is None else part.has_nan.astype(part.shift.dtype)
+        return shift, [x and x.value for x in (part.argmax, part.soft_argmax)], part.top, has_nan
+
+    shift, largest, top, has_nan = combine(jnp.max, maxima)
+
+    def candidates(part: RowStats) -> Any:
+        pairs = zip((part.argmax, part.soft_argmax), largest, strict=True)
+        return [x and keep(x.value == group.spread(y), x.column, NO_CLASS) for x, y in pairs]
+
+    argmax, soft_argmax = (
+        None if value is None else Argmax(value, column)
+        for value, column in zip(largest, combine(jnp.min, candidates), strict=True)
+    )
+
+    def rebased(part: RowStats) -> Sums:
+        if shift is None:
+            return part.sums
+        return rebase(part.sums, part.shift, group.spread(shift), scale, steep)
+
+    target = target_logit = None
+    if shift is None or parts[0].sums.soft_sum is None:
+        sums, target_logit = combine(
+            jnp.sum, lambda part: (rebased(part)._replace(has_target=None), part.target_logit)
+        )
+    else:
+        # Raw logits are compared, since XLA may compute a soft-capped shift twice and round it
+        # differently.
+        target, sums = _with_one_target(
+            *combine(
+                jnp.sum,
+                lambda x: _target_cases(x.target, rebased(x), x.top == group.spread(top), scale),
+            )
+        )
+    shift = jnp.zeros_like(jax.tree.leaves(sums)[0]) if shift is None else shift
+    has_nan = None if has_nan is None else has_nan > 0
+    return RowStats(sums, shift, target, argmax, soft_argmax, has_nan, top, target_logit)
+
+
+def _target_cases(column: Any, sums: Any, leads: Any, scale: Array | None) -> Any:
+    """The terms to add up for a block that took its own largest logit, at `column`, as the target.
+
+    The block with the row's largest logit, where `leads` is true, keeps its target. The others fold
+    theirs back into their sums. If several blocks tie, all must fold, but a tie shows only once the
+    terms are added up. So they hold the sums for both cases, and the column of a kept target.
+    """
+    apart = (sums.sum_exp_others, sums.soft_sum, sums.mass)
     target = (
-        keep(has_target > 0, jnp.exp(exponent(shifted_target, scale))),
-        times(target_mass, shifted_target),
-        target_mass,
+        keep(sums.has_target > 0, jnp.exp(exponent(sums.shifted_target, scale))),
+        times(sums.target_mass, sums.shifted_target),
+        sums.target_mass,
     )
     folded = tuple(a + b for a, b in zip(apart, target, strict=True))
-    sum_exp_others, soft_sum, mass = (
-        jnp.where(leads, a, b) for a, b in zip(apart, folded, strict=True)
+    kept = _replace_totals(sums, map(functools.partial(jnp.where, leads), apart, folded))._replace(
+        shifted_target=keep(leads, sums.shifted_target),
+        target_mass=keep(leads, sums.target_mass),
+        has_target=None,
     )
-    shifted_target, target_mass, has_target = (
-        keep(leads, x) for x in (shifted_target, target_mass, has_target)
-    )
-    kept = Sums(
-        sum_exp_others,
-        soft_sum,
-        mass,
-        sums.smoothing_sum,
-        sums.smoothing_mass,
-        shifted_target,
-        target_mass,
-    )
-    digits = [
-        keep(has_target > 0, digit).astype(has_target.dtype) for digit in divmod(column, _DIGIT)
-    ]
+    count = keep(leads, sums.has_target)
+    digits = [keep(count > 0, digit).astype(count.dtype) for digit in divmod(column, _DIGIT)]
+    return kept, folded, count, digits
 
-    kept, (sum_exp_others, soft_sum, mass), has_target, digits = across(
-        lax.psum, (kept, folded, has_target, digits)
-    )
+
+def _with_one_target(kept: Sums, folded: Any, count: Array, digits: Any) -> tuple[Array, Sums]:
+    """Picks among the summed `_target_cases`. A tied row needs no target: its loss is not tiny."""
     high, low = (digit.astype(jnp.int32) for digit in digits)
-    none = jnp.zeros_like(sum_exp_others)
-    tied = kept._replace(
-        sum_exp_others=sum_exp_others,
-        soft_sum=soft_sum,
-        mass=mass,
-        shifted_target=none - jnp.inf,
-        target_mass=none,
-    )
-    sums = jax.tree.map(lambda a, b: jnp.where(has_target == 1, a, b), kept, tied)
-    return keep(has_target == 1, high * _DIGIT + low, _NO_CLASS), sums
+    none = jnp.zeros_like(count)
+    tied = _replace_totals(kept, folded)._replace(shifted_target=none - jnp.inf, target_mass=none)
+    sums = jax.tree.map(functools.partial(jnp.where, count == 1), kept, tied)
+    return keep(count == 1, high * _DIGIT + low, NO_CLASS), sums
+
+
+def _replace_totals(sums: Sums, totals: Any) -> Sums:
+    sum_exp_others, soft_sum, mass = totals
+    return sums._replace(sum_exp_others=sum_exp_others, soft_sum=soft_sum, mass=mass)

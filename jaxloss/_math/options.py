@@ -1,46 +1,51 @@
-"""A call's arguments once they are checked: its arrays, and its static options."""
+"""The checked arguments of a call."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxloss._math.objectives import Formula
-from jaxloss._math.stats import Kind, Want
+from jaxloss._math.stats import Form, Want
 from jaxloss._sharding.axes import Axes
 from jaxloss._sharding.layout import Shards
 
+_STATIC = {"static": True}
 
-class Scalars(NamedTuple):
-    """The options that may be traced; None where they are off."""
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options of a call. The first four may be traced, and are None where they are off."""
 
     label_smoothing: Any
     temperature: Any
     z_loss: Any
     normalizer: Any
 
+    form: Form = dataclasses.field(metadata=_STATIC)
+    classes: int = dataclasses.field(metadata=_STATIC)  # Over all shards, without padding.
+    ignore_index: int | None = dataclasses.field(metadata=_STATIC)
+    formula: Formula | None = dataclasses.field(metadata=_STATIC)  # None for cross entropy.
+    reduction: str = dataclasses.field(metadata=_STATIC)
+    vocab_axes: Axes = dataclasses.field(metadata=_STATIC)
+    batch_axes: Axes = dataclasses.field(metadata=_STATIC)
+    implementation: str | None = dataclasses.field(metadata=_STATIC)
+    # The layout that `sharded_cross_entropy` was asked for.
+    shards: Shards | None = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def wants(self) -> Want:
+        return self.form.wants
+
+    def replace(self, **changes: Any) -> "Options":
+        return dataclasses.replace(self, **changes)
+
 
 class Inputs(NamedTuple):
-    values: Any
+    values: Any  # Logits, (log-)probabilities, or the head's hidden states.
     labels: Any
     mask: Any
     weights: Any
     class_weights: Any
-    scalars: Scalars
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """The static options of a call."""
-
-    kind: Kind
-    axis: int
-    classes: int  # The number of classes over all shards, without padding.
-    ignore_index: int | None
-    softcap: float | None
-    steep: bool  # As in `Form`.
-    wants: Want
-    formula: Formula | None  # None for cross entropy.
-    reduction: str
-    vocab_axes: Axes
-    batch_axes: Axes
-    implementation: str | None
-    shards: Shards | None = None
+    options: Options

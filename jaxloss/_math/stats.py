@@ -34,7 +34,7 @@ Arrays with one value for each row keep the class axis, at size 1.
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -43,6 +43,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._math.numerics import compute_type, log_probability, tanh, times
+from jaxloss._math.product import Product
 from jaxloss._sharding.layout import follow, shown_sharding
 
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
@@ -93,7 +94,7 @@ class Form:
 class Block:
     """The inputs for a range of classes. All arrays have the rank of `values`, or are scalars."""
 
-    values: Array
+    values: Any  # An array, or for the head's kernel a `Product` that has not been multiplied out.
     label: Array | None  # The label's column, which is out of range if another block holds it.
     soft: Array | None  # Soft labels, in place of `label`.
     class_weights: Array | None
@@ -114,17 +115,6 @@ class Argmax(NamedTuple):
     column: Array
 
 
-class Frame(NamedTuple):
-    """The row statistics that carry no gradient. `Sums` are relative to this shift and target."""
-
-    shift: Array
-    target: Array | None  # The column that the sums leave out.
-    argmax: Argmax | None  # Of the values, for the accuracy.
-    soft_argmax: Argmax | None  # Of the soft labels, likewise.
-    target_logit: Array | None = None  # Set if the block took its own argmax as the target.
-    has_nan: Array | None = None  # A score is NaN or +inf. Set only if the softmax is returned.
-
-
 class Sums(NamedTuple):
     """The row statistics that carry a gradient. Those that a call does not need are None.
 
@@ -140,6 +130,29 @@ class Sums(NamedTuple):
     target_mass: Array | None = None  # a at the target, or w there for a class index.
     has_target: Array | None = None  # 1 if the target lies in this block, else 0.
     entropy_sum: Array | None = None  # The sum of exp(scale * d) * d, without the target.
+
+
+class RowStats(NamedTuple):
+    """What is known of each row from a block of its classes. Only `sums` carries a gradient.
+
+    Every back end fills in this record, and `_math.merge` joins those of several blocks. Fields
+    that a call does not need are None.
+    """
+
+    sums: Sums
+    shift: Array
+    target: Array | None = None  # The column that the sums leave out.
+    argmax: Argmax | None = None  # Of the values, for the accuracy.
+    soft_argmax: Argmax | None = None  # Of the soft labels, likewise.
+    has_nan: Array | None = None  # A score is NaN or +inf. Needed if the softmax is returned.
+    # The largest logit. It is the target's with soft labels, and checks a shift that was guessed.
+    top: Array | None = None
+    # The label's logit, for a back end that does not store the logits. A kernel picks it up as they
+    # pass, so it is 0 in the threads that do not see it.
+    target_logit: Array | None = None
+
+    def with_sums(self, sums: Sums) -> "RowStats":
+        return self._replace(sums=sums)
 
 
 def columns(x: Array, axis: int) -> Array:
@@ -208,7 +221,8 @@ def exponent(distance: Array, scale: Array | None, *, bounded: bool = False) -> 
 
 def widened(block: Block) -> Block:
     """Casts the block to the compute type once, so that gradients are summed before rounding."""
-    values, soft = jax.tree.map(lambda x: x.astype(block.dtype), (block.values, block.soft))
+    values = block.values.logits() if isinstance(block.values, Product) else block.values
+    values, soft = jax.tree.map(lambda x: x.astype(block.dtype), (values, block.soft))
     return dataclasses.replace(block, values=values, soft=soft)
 
 
@@ -303,6 +317,15 @@ def holds(block: Block, column: Array) -> Array:
     return keep(block.row_mask, has_target, False)
 
 
+def label_mass(block: Block) -> Array:
+    """`target_mass` for class indices, with no look at the values."""
+    assert block.label is not None
+    has_target = holds(block, block.label)
+    if block.class_weights is None:
+        return has_target.astype(block.dtype)
+    return keep(has_target, pick(block.class_weights, block.label, block.form.axis))
+
+
 def _target_terms(entries: Any, has_target: Array, shift: Array, block: Block) -> tuple[Array, ...]:
     """The terms of `shifted_target`, `target_mass` and `has_target`, which are 0 off target."""
     values, soft, class_weights = jax.tree.map(functools.partial(keep, has_target), entries)
@@ -319,13 +342,13 @@ def _target_terms(entries: Any, has_target: Array, shift: Array, block: Block) -
     )
 
 
-def with_target(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums:
-    """Adds the target's statistics to the sums of a `widened` block, and zeroes ignored rows.
+def with_target(block: Block, row: RowStats, *, masked: bool) -> Sums:
+    """The sums of `row` with the target's added from a `widened` block, and 0 in ignored rows.
 
     If `masked`, the target's entries are read by a masked sum over all classes, so that their
     derivative needs no communication when the class axis is sharded. Otherwise they are gathered.
     """
-    target, axis = frame.target, block.form.axis
+    sums, target, axis = row.sums, row.target, block.form.axis
     if target is not None:
         entries = (block.values, block.soft, block.class_weights)
         if masked:
@@ -334,18 +357,18 @@ def with_target(sums: Sums, block: Block, frame: Frame, *, masked: bool) -> Sums
         else:
             has_target = holds(block, target)
             entries = jax.tree.map(lambda x: pick(x, target, axis), entries)
-        terms = _target_terms(entries, has_target, frame.shift, block)
+        terms = _target_terms(entries, has_target, row.shift, block)
         shifted_target, mass, count = (x.sum(axis, keepdims=True) if masked else x for x in terms)
         sums = sums._replace(shifted_target=shifted_target, target_mass=mass, has_target=count)
     return jax.tree.map(lambda x: keep(block.row_mask, x), sums)
 
 
-def block_sums(block: Block, frame: Frame, *, masked: bool) -> Sums:
-    """The reference implementation of the sums. All back ends must match it and its derivatives."""
+def block_sums(block: Block, row: RowStats, *, masked: bool) -> Sums:
+    """The sums for the shift and target of `row`. Every back end must match these derivatives."""
     block = widened(block)
-    terms = class_terms(block, columns(block.values, block.form.axis), frame.target, frame.shift)
+    terms = class_terms(block, columns(block.values, block.form.axis), row.target, row.shift)
     sums = jax.tree.map(lambda x: x.sum(block.form.axis, keepdims=True), terms)
-    return with_target(sums, block, frame, masked=masked)
+    return with_target(block, row.with_sums(sums), masked=masked)
 
 
 def find_argmax(x: Array, block: Block) -> Argmax:
@@ -359,25 +382,18 @@ def higher_argmax(a: Argmax, b: Argmax) -> Argmax:
     return jax.tree.map(functools.partial(jnp.where, first), a, b)
 
 
-def find_frame(block: Block, argmax_of: Callable[[Array, Block], Argmax] = find_argmax) -> Frame:
-    """Finds the shift, the target and the argmaxes, in a separate pass over the block."""
+def find_shift(block: Block, argmax_of: Callable[[Array, Block], Argmax] = find_argmax) -> RowStats:
+    """The shift, the target and the argmaxes, found in a pass of their own. It has no sums."""
     form, argmax = block.form, argmax_of(block.values, block)
+    row = RowStats(Sums(), jnp.zeros_like(argmax.value), block.label)
     if form.kind == "logits":
-        shift = keep(block.row_mask, shift_for(argmax.value, form))
-        target = block.label if block.soft is None else argmax.column
-    else:
-        shift, target = jnp.zeros_like(argmax.value), block.label
-    soft_argmax = (
-        argmax_of(block.soft, block) if form.wants_argmax and block.soft is not None else None
-    )
-    chosen = form.kind == "logits" and block.soft is not None
-    return Frame(
-        shift,
-        target,
-        argmax if form.wants_argmax else None,
-        soft_argmax,
-        argmax.value if chosen else None,
-    )
+        row = row._replace(shift=keep(block.row_mask, shift_for(argmax.value, form)))
+        if block.soft is not None:
+            row = row._replace(target=argmax.column, top=argmax.value)
+    if form.wants_argmax:
+        soft_argmax = None if block.soft is None else argmax_of(block.soft, block)
+        row = row._replace(argmax=argmax, soft_argmax=soft_argmax)
+    return row
 
 
 def rebase(
@@ -409,13 +425,5 @@ def add(*terms: Sums) -> Sums:
     return jax.tree.map(lambda *xs: functools.reduce(jnp.add, xs), *terms)
 
 
-def add_rebased(
-    parts: Sequence[tuple[Sums, Array]], scale: Array | None, steep: bool
-) -> tuple[Sums, Array]:
-    """Adds `(sums, shift)` pairs at the largest of their shifts, and returns that shift too."""
-    shift = functools.reduce(jnp.maximum, [shift for _, shift in parts])
-    return add(*(rebase(*part, shift, scale, steep) for part in parts)), shift
-
-
 # A back end's function for computing the statistics of a block.
-Route: TypeAlias = Callable[[Block], tuple[Frame, Sums]]
+Route: TypeAlias = Callable[[Block], RowStats]

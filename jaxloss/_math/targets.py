@@ -46,7 +46,7 @@ def make_targets(
     mask: Array | None,
     weights: Array | None,
     *,
-    values: Array,
+    values: Array,  # Only its batch axes and their layout are read.
     axis: int,
     classes: int,
     ignore_index: int | None,

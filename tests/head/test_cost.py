@@ -9,7 +9,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jaxloss
-from jaxloss._drivers.head.matmuls import Matmuls
+from jaxloss._math.product import Matmuls
 from tests.helpers import compiled, head_problem
 
 

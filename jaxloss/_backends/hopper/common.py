@@ -1,7 +1,7 @@
 """What the callers of the kernels share. Importing it does not import Pallas."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jax import lax
 
@@ -9,6 +9,13 @@ from jaxloss._checks import MOSAIC_GPU
 
 THREADS = 128  # In a warpgroup.
 Result = TypeVar("Result")
+
+
+class Results(NamedTuple):
+    """What a kernel on logits or on the head writes. Either part may be None."""
+
+    rows: Any  # `RowStats`.
+    matrix: Any  # One entry for each logit: the gradient, or the exponentials.
 
 
 def on_cuda(

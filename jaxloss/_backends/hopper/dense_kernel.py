@@ -18,12 +18,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.hopper import cluster, partials, tuning
-from jaxloss._backends.hopper.common import THREADS
-from jaxloss._backends.hopper.partials import Found, Fragment, LossVjp, Partial, RowInputs
+from jaxloss._backends.hopper.common import THREADS, Results
+from jaxloss._backends.hopper.partials import Fragment, LossVjp, RowInputs
 from jaxloss._backends.hopper.row_layouts import RowLayout
 from jaxloss._jax.inline import inlined
 from jaxloss._jax.mosaic import PART, full, launch, load, store, sync
-from jaxloss._math.stats import Form
+from jaxloss._jax.wanted import only
+from jaxloss._math.merge import ALONE, merge
+from jaxloss._math.stats import Form, RowStats
 from jaxloss._sharding.layout import pad_to
 
 
@@ -35,8 +37,8 @@ class _Scratch(NamedTuple):
 
 
 def run(
-    form: Form, loss_vjp: LossVjp | None, wanted: Found, values: Array, rows: RowInputs
-) -> Found:
+    form: Form, loss_vjp: LossVjp | None, wanted: Results, values: Array, rows: RowInputs
+) -> Results:
     """The `wanted` results for logits whose classes lie on `form.axis`."""
     axis, shape = form.axis, values.shape
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
@@ -48,7 +50,7 @@ def run(
         form = dataclasses.replace(form, axis=values.ndim - 1)
         return jax.tree.map(swap, run(form, loss_vjp, wanted, *jax.tree.map(swap, (values, rows))))
 
-    second_pass = wanted.gradient is not None
+    second_pass = wanted.matrix is not None
     tiling = tuning.choose((outer, shape[axis], inner), values.dtype, form, second_pass)
     per_row = (tiling.shape[0], *tiling.shape[2:])
 
@@ -63,7 +65,7 @@ def run(
     )
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(per_row, x.dtype), wanted)
     if second_pass:
-        results = results._replace(gradient=jax.ShapeDtypeStruct(tiling.stored_shape, values.dtype))
+        results = results._replace(matrix=jax.ShapeDtypeStruct(tiling.stored_shape, values.dtype))
     slots, post = cluster.allocate(tiling.blocks, tiling.parts)
     scratch = _Scratch(
         tiling.scratch(),
@@ -81,11 +83,10 @@ def run(
         blocks=tiling.blocks,
         parts=tiling.parts,
     )
-    gradient = found.gradient.reshape(tiling.shape)[:outer].reshape(shape) if second_pass else None
-    found = jax.tree.map(
-        lambda x: x[:outer].reshape(rows.label.shape), found._replace(gradient=None)
+    gradient = found.matrix.reshape(tiling.shape)[:outer].reshape(shape) if second_pass else None
+    return Results(
+        jax.tree.map(lambda x: x[:outer].reshape(rows.label.shape), found.rows), gradient
     )
-    return found._replace(gradient=gradient)
 
 
 class _Walk:
@@ -146,7 +147,7 @@ def _body(
     loss_vjp: LossVjp | None,
     types: RowInputs,
     operands: tuple[Any, RowInputs],
-    results: tuple[Found, Any],
+    results: tuple[Results, Any],
     scratch: _Scratch,
 ) -> None:
     (logits, row_refs), (out, slots) = operands, results
@@ -165,7 +166,7 @@ def _body(
     target_logit = tiling.look_up(logits, walk.place, rows.label)
     absorb = inlined(partial(partials.absorb, form))
 
-    def first_pass(number: Array, so_far: Partial) -> Partial:
+    def first_pass(number: Array, so_far: RowStats) -> RowStats:
         return absorb(so_far, walk.step(number, again=False), column, by_entry)
 
     row = jax.tree.map(
@@ -178,33 +179,33 @@ def _body(
         row = lax.fori_loop(0, tiling.steps, first_pass, row)
     if last := edges + walk.left_over():
         row = absorb(row, last, column, by_entry)
-    row = inlined(partial(partials.merge_threads, form, tiling))(row, by_entry.scale)
+    row = inlined(partial(merge, tiling, steep=form.steep))([row], by_entry.scale)
     if tiling.parts > 1:
         gathered = cluster.gather(row, slots, scratch.post)
-        row = inlined(partial(partials.merge_blocks, form))(gathered, rows.scale)
+        row = inlined(partial(merge, ALONE, steep=form.steep))(gathered, rows.scale)
     if target_logit is not None:
         row = row._replace(target_logit=target_logit.astype(jnp.float32))
-    found = inlined(partial(partials.conclude, form))(row, rows.scale)
+    row = inlined(partial(partials.conclude, form))(row, rows.scale)
 
     @pl.when(tiling.parts == 1 or lax.axis_index(PART) == 0)
     def _() -> None:
-        refs = jax.tree.leaves(out._replace(gradient=None), is_leaf=lambda x: x is None)
-        for ref, x in zip(refs, jax.tree.leaves(found, is_leaf=lambda x: x is None), strict=True):
-            if ref is not None:
-                store(ref.at[walk.place.rows], x, tiling.row_layout)
+        def write(ref: Any, x: Array) -> None:
+            store(ref.at[walk.place.rows], x, tiling.row_layout)
 
-    if loss_vjp is None or out.gradient is None:
+        jax.tree.map(write, out.rows, only(out.rows, row))
+
+    if loss_vjp is None or out.matrix is None:
         return
-    d_sums, label = spread(inlined(partial(partials.find_cotangent, loss_vjp))(found, rows))
-    facts = (column, by_entry._replace(label=label), spread(found.shift), d_sums)
+    d_sums, label = spread(inlined(partial(partials.find_cotangent, loss_vjp))(row, rows))
+    facts = (column, by_entry._replace(label=label), spread(row.shift), d_sums)
     differentiate = inlined(partial(partials.differentiate, form))
 
     def second_pass(tiles: list[Fragment]) -> None:
         for tile in tiles:
-            walk.write(out.gradient, tile, differentiate(tile, *facts))
+            walk.write(out.matrix, tile, differentiate(tile, *facts))
 
     # The second pass runs backwards, so that it starts with the tiles most likely still cached.
     second_pass(edges + walk.left_over() if tiling.copies else last)
     if tiling.steps:
         pl.loop(0, tiling.steps)(lambda n: second_pass(walk.step(tiling.steps - 1 - n, again=True)))
-    tiling.end(out.gradient, walk.place, scratch.tiling)
+    tiling.end(out.matrix, walk.place, scratch.tiling)

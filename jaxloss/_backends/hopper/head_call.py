@@ -1,40 +1,32 @@
 """Calls the fused head's kernel for a tile's statistics, exponentials or gradient.
 
-The kernel computes the logits itself, from `Factors`. It never reads the values of the block that
-it is given, so XLA drops the matmul that would make them. Nothing here is differentiated.
+Each function takes a block whose values are a `Product`, which the kernel multiplies out in
+registers. Nothing here is differentiated.
 """
 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._backends import scaled_exp
-from jaxloss._backends.hopper.common import defer
-from jaxloss._backends.hopper.head_types import ALIGNMENTS, Request, Results
-from jaxloss._backends.hopper.partials import Partial, complete, conclude
+from jaxloss._backends.hopper.common import Results, defer
+from jaxloss._backends.hopper.head_types import ALIGNMENTS, Request
+from jaxloss._backends.hopper.partials import complete, conclude
 from jaxloss._backends.scaled_exp import Exponentials
 from jaxloss._backends.xla_gpu import gradient
 from jaxloss._math import stats
-from jaxloss._math.stats import Block, Form, Frame, Sums, keep
+from jaxloss._math.stats import Block, Form, RowStats, Sums, keep
 from jaxloss._sharding.axes import vary_alike
 from jaxloss._sharding.layout import shown_sharding
 
 # How far a row's largest exponent, `scale * (score - shift)`, may lie below and above 0 for a
 # guessed shift to be accepted. See `HeadKernel.exponentials`.
 _MOST_LAG, _MOST_LEAD = 0.5, math.log(scaled_exp.LARGEST_SUM)
-
-
-class Factors(NamedTuple):
-    """A block's values are `hidden @ weight + bias`."""
-
-    hidden: Array
-    weight: Array
-    bias: Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,19 +42,20 @@ class HeadKernel:
             for size, multiple in zip(weight.shape, ALIGNMENTS[self.class_axis], strict=True)
         )
 
-    def statistics(self, block: Block, factors: Factors) -> tuple[Frame, Sums]:
-        return _conclude(block, self._call(block, factors).rows)
+    def statistics(self, block: Block) -> RowStats:
+        return _conclude(block, self._call(block).rows)
 
-    def exponentials(self, block: Block, factors: Factors) -> Exponentials:
+    def exponentials(self, block: Block) -> Exponentials:
         """`scaled_exp.exponentials` by the kernel, which also finds each row's largest logit."""
 
         @jax.jit  # Lowered once for both attempts.
         def attempt(largest: Array) -> tuple[Exponentials, Array]:
             shift = gradient.masked_shift(block, stats.shift_for(largest, block.form))
-            rows, unfinished = self._call(block, factors, shift)
-            return Exponentials(*_conclude(block, rows), unfinished, rows.target_logit), rows.top
+            rows, unfinished = self._call(block, shift)
+            row = _conclude(block, rows)._replace(target_logit=rows.target_logit)
+            return Exponentials(row, unfinished), rows.top
 
-        first, top = attempt(self._guess(block, factors))
+        first, top = attempt(self._guess(block))
         # XLA computes the guess, and may round it differently from the kernel's logits. For large
         # logits that matters, so the shift is checked against the kernel's maximum on both sides. A
         # shift more than `_MOST_LAG` above it makes the row's total of exponentials small, which
@@ -70,17 +63,17 @@ class HeadKernel:
         # exceed `LARGEST_SUM`. That may be the target's, which is not in the sum that `settle`
         # checks.
         form, scale = block.form, block.scale
-        lead = stats.distance_from(first.frame.shift, stats.shift_for(top, form), scale, form.steep)
+        lead = stats.distance_from(first.row.shift, stats.shift_for(top, form), scale, form.steep)
         lead = stats.exponent(lead, scale)
         astray = keep(block.row_mask, (lead < -_MOST_LAG) | (lead > _MOST_LEAD), False)
         return scaled_exp.settle(first, lambda: attempt(top)[0], astray.any())
 
-    def gradient(self, block: Block, factors: Factors, frame: Frame, cotangent: Sums) -> Array:
-        """The gradient in the block's values, in the type of the factors."""
-        shift = gradient.masked_shift(block, frame.shift)
-        return self._call(block, factors, shift, gradient.masked_cotangent(block, cotangent)).matrix
+    def gradient(self, block: Block, row: RowStats, cotangent: Sums) -> Array:
+        """The gradient in the block's values, in the type of the matmul's operands."""
+        shift = gradient.masked_shift(block, row.shift)
+        return self._call(block, shift, gradient.masked_cotangent(block, cotangent)).matrix
 
-    def _guess(self, block: Block, factors: Factors) -> Array:
+    def _guess(self, block: Block) -> Array:
         """A logit near the top of each row, computed without the full matmul.
 
         With classes on the weight's axis 0, it is the logit of the row's label. On axis 1,
@@ -88,7 +81,8 @@ class HeadKernel:
         logit among the labels of the first `SAMPLE` tokens. A shard may lack a row's label, so
         sharded classes use that sample on axis 0 as well.
         """
-        (hidden, weight, bias), axis, label = factors, self.class_axis, block.label
+        product, axis, label = block.values, self.class_axis, block.label
+        hidden, weight, bias = product.hidden, product.weight, product.bias
         assert label is not None
         has_target = stats.holds(block, label)
 
@@ -117,7 +111,7 @@ class HeadKernel:
             guesses.append(keep(class_mask, biased(sample, few), -jnp.inf).max(1, keepdims=True))
         return functools.reduce(jnp.maximum, guesses)
 
-    def _call(self, block: Block, factors: Factors, shift: Any = None, d_sums: Any = None) -> Any:
+    def _call(self, block: Block, shift: Any = None, d_sums: Any = None) -> Any:
         row_mask, class_mask, form = block.row_mask, block.class_mask, block.form
         assert row_mask is not None
         tokens: Any = jnp.int32(len(row_mask))
@@ -127,20 +121,20 @@ class HeadKernel:
         if class_mask is not None:
             first = lax.argmax(class_mask.ravel(), 0, jnp.int32)
             class_range = first, first + class_mask.sum(dtype=jnp.int32)
-        model = jnp.zeros_like(block.values, factors.hidden.dtype)
-        inputs = Request(
-            model, *factors, block.label, block.scale, tokens, class_range, shift, d_sums
-        )
+        product = block.values
+        factors = product.hidden, product.weight, product.bias
+        inputs = Request(block.label, *factors, block.scale, tokens, class_range, shift, d_sums)
         inputs = vary_alike(inputs)
         rows = None
         if d_sums is None:
             rows = jax.tree.map(lambda x: (inputs.label, x.dtype), inputs.empty_row(form))
-        wanted = Results(rows, None if shift is None else (inputs.model, model.dtype))
+        matrix = inputs.label, product.hidden.dtype, product.shape[1]
+        wanted = Results(rows, None if shift is None else matrix)
         kernel = functools.partial(_kernel, form, self.class_axis)
         return defer(self.implementation, kernel, wanted, inputs, rank=2)
 
 
-def _conclude(block: Block, rows: Partial) -> tuple[Frame, Sums]:
+def _conclude(block: Block, rows: RowStats) -> RowStats:
     return complete(block, conclude(block.form, rows, block.scale))
 
 

@@ -15,13 +15,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.hopper import partials
-from jaxloss._backends.hopper.head_types import ALIGNMENTS, LINE, Request, Results
+from jaxloss._backends.hopper.common import Results
+from jaxloss._backends.hopper.head_types import ALIGNMENTS, LINE, Request
 from jaxloss._backends.hopper.matmul import PAIR, TILE, Job, Matmul, choose_grid
-from jaxloss._backends.hopper.partials import Edge, Fragment, Partial, RowInputs
+from jaxloss._backends.hopper.partials import Edge, Fragment, RowInputs
 from jaxloss._jax.inline import inlined
 from jaxloss._jax.mosaic import full, load, side_by_side, store
 from jaxloss._jax.wanted import only
-from jaxloss._math.stats import Form, keep
+from jaxloss._math.merge import Group, Stack, merge
+from jaxloss._math.stats import Form, RowStats, keep
 from jaxloss._sharding.layout import pad_to
 
 _LAYOUT = plgpu.Layout.WGMMA
@@ -55,7 +57,7 @@ def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Result
     )
     rows = None
     if shares is not None:
-        merged = partials.merge_threads(form, _AcrossShares(), shares, inputs.scale)
+        merged = merge(Stack(), [shares], inputs.scale, form.steep)
         written = jnp.arange(tokens, dtype=jnp.int32) < inputs.tokens
         rows = jax.tree.map(lambda x: keep(written, x[:tokens], 0)[:, None], merged)
     found = Results(rows, None if matrix is None else matrix[:tokens, :classes])
@@ -75,24 +77,15 @@ def _aligned(inputs: Request, class_axis: int) -> Request:
         label=label,
         shift=shift,
         d_sums=d_sums,
-        model=None,
     )
 
 
-class _AcrossThreads:
-    def across(self, reduce: Callable[..., Array], x: Array) -> Array:
-        return reduce(x, 1)
+class _Threads(Group):
+    def across(self, reduce: Callable[..., Array], tree: Any) -> Any:
+        return jax.tree.map(lambda x: reduce(x, 1), tree)
 
     def spread(self, x: Array) -> Array:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, _PIECE, (0,)), _LAYOUT)
-
-
-class _AcrossShares:
-    def across(self, reduce: Callable[..., Array], x: Array) -> Array:
-        return reduce(x, 0)
-
-    def spread(self, x: Array) -> Array:
-        return x[None]
 
 
 class _Consumer:
@@ -105,11 +98,11 @@ class _Consumer:
         self.class_range = refs.class_range or ((0, classes) if classes % PAIR else None)
         self.at = pl.ds(job.row, TILE)
         self.label, self.shift, self.d_sums = jax.tree.map(
-            lambda ref: _AcrossThreads().spread(load(ref.at[self.at], _LAYOUT.reduce(1))),
+            lambda ref: _Threads().spread(load(ref.at[self.at], _LAYOUT.reduce(1))),
             (refs.label, refs.shift, refs.d_sums),
         )
 
-    def begin(self) -> Partial | None:
+    def begin(self) -> RowStats | None:
         if self.out.rows is None:
             return None
         state = jax.tree.map(lambda x: full(_PIECE, x, _LAYOUT), self.refs.empty_row(self.form))
@@ -163,9 +156,9 @@ class _Consumer:
             self.write(first + start, side_by_side(found).astype(self.out.matrix.dtype))
         return state
 
-    def end(self, state: Partial | None) -> None:
+    def end(self, state: RowStats | None) -> None:
         if state is not None:
-            merge = inlined(partial(partials.merge_threads, self.form, _AcrossThreads()))
-            row = merge(state, self.refs.scale)
+            over_threads = inlined(partial(merge, _Threads(), steep=self.form.steep))
+            row = over_threads([state], self.refs.scale)
             at = (self.job.share, self.at)
             jax.tree.map(lambda ref, x: store(ref.at[at], x, None), self.out.rows, row)

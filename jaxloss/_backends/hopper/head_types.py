@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from jaxloss._backends.hopper.partials import Partial, nothing
-from jaxloss._math.stats import Form
+from jaxloss._backends.hopper.partials import nothing
+from jaxloss._math.stats import Form, RowStats
 
 LINE = 64  # The bfloat16 entries in the 128 bytes that the tensor cores and the TMA swizzle.
 # For each class axis, the multiples that the TMA needs the weight's two dimensions to be.
@@ -17,11 +17,10 @@ class Request(NamedTuple):
     exponentials (see `scaled_exp`). With `d_sums` too, it writes only the gradient in the logits.
     """
 
-    model: Any  # Zeros that are never read. They give `defer` the type of that matrix.
+    label: Any
     hidden: Any
     weight: Any
     bias: Any
-    label: Any
     scale: Any
     tokens: Any  # The number of rows to compute. Later rows may be skipped.
     class_range: Any  # The start and stop of the columns that are not padding, if any are.
@@ -29,10 +28,5 @@ class Request(NamedTuple):
     d_sums: Any
     labelled: Any = None  # Whether each tile holds a label.
 
-    def empty_row(self, form: Form) -> Partial:
+    def empty_row(self, form: Form) -> RowStats:
         return nothing(form, watch=True, frozen=self.shift is not None)
-
-
-class Results(NamedTuple):
-    rows: Any
-    matrix: Any

@@ -21,6 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._backends.hopper.common import THREADS
 from jaxloss._backends.hopper.partials import Edge
 from jaxloss._jax.mosaic import PART, block_index, load, store, strided, sync
+from jaxloss._math.merge import Group
 
 VECTOR_BYTES = 16
 _LINE = 64  # Blocks start at a multiple of this many entries if they can, so on a cache line.
@@ -35,7 +36,7 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class RowLayout:
+class RowLayout(Group):
     """The base class of the layouts. `shape` is that of the logits, and `tile` that of a tile."""
 
     shape: tuple[int, ...]
@@ -103,13 +104,9 @@ class RowLayout:
         """Each entry's class, counted from the tile's first."""
         return plgpu.broadcasted_iota(jnp.int32, self.tile, len(self.tile) - 1, layout=self.layout)
 
-    def across(self, reduce: Callable[..., Array], x: Array) -> Array:
-        """Reduces a tile to one value for each row."""
-        return reduce(x, -1)
-
-    def spread(self, x: Array) -> Array:
-        """Broadcasts a value for each row so that it combines with a tile."""
-        return x
+    def across(self, reduce: Callable[..., Array], tree: Any) -> Any:
+        """Reduces tiles to one value for each row."""
+        return jax.tree.map(lambda x: reduce(x, -1), tree)
 
     def look_up(self, ref: Any, place: Place, column: Array) -> Array | None:
         """The row's entry in `column`, or None if it is cheaper to pick it up from the tiles."""
@@ -273,8 +270,8 @@ class ThreadPerRow(RowLayout):
     def columns(self) -> Any:
         return np.int32(0)
 
-    def across(self, reduce: Callable[..., Array], x: Array) -> Array:
-        return x
+    def across(self, reduce: Callable[..., Array], tree: Any) -> Any:
+        return tree
 
     def view(self, ref: Any, place: Place, start: Any, scratch: Any, at_edge: bool) -> Any:
         return ref.at[place.rows[0], start, place.rows[1]]

@@ -15,23 +15,23 @@ from jax import Array
 
 from jaxloss._backends.xla_gpu.slabs import VECTOR, aligned_width, cut, is_innermost, numbered
 from jaxloss._math import stats
-from jaxloss._math.stats import Block, Frame, Sums, keep
+from jaxloss._math.stats import Block, RowStats, Sums, keep
 from jaxloss._sharding.layout import Parts, fold, may_be_split, unfold
 
 _SLABS = 4  # XLA gives a concatenation of more operands a slower kernel.
 _SHORT_ROW = 256  # Below this, slicing the per-row operands costs more than slabs gain.
 
 
-def gradient(parts: Parts, block: Block, frame: Frame, cotangent: Sums) -> Array:
+def gradient(parts: Parts, block: Block, row: RowStats, cotangent: Sums) -> Array:
     d_sums = masked_cotangent(block, cotangent)
-    assert frame.target is not None
+    assert row.target is not None
     if block.form.kind != "logits":
-        picked = stats.pick(stats.widened(block).values, frame.target, block.form.axis)
+        picked = stats.pick(stats.widened(block).values, row.target, block.form.axis)
         picked = keep(block.row_mask, picked)
         at_target = stats.through_score(picked, block.form, d_sums.shifted_target)
-        return _in_slabs(_of_target, parts, block, frame.target, at_target)
+        return _in_slabs(_of_target, parts, block, row.target, at_target)
     return _in_slabs(
-        _of_any_logits, parts, block, frame.target, masked_shift(block, frame.shift), d_sums
+        _of_any_logits, parts, block, row.target, masked_shift(block, row.shift), d_sums
     )
 
 

@@ -9,7 +9,7 @@ class axis gets one slab for each class and no reduction at all.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from jax import Array, lax
 
 from jaxloss._backends.xla_gpu.slabs import aligned_width, cut, numbered
 from jaxloss._math import stats
-from jaxloss._math.stats import Argmax, Block, Frame, Sums
+from jaxloss._math.merge import ALONE, merge
+from jaxloss._math.stats import Argmax, Block, RowStats, Sums
 
 State = TypeVar("State")
 
@@ -29,12 +30,6 @@ MOST_SLABS = 32
 _USUAL_SLABS, _SOFT_SLABS = 16, 4
 _WIDEST_SLAB = 16384  # XLA splits a wider reduction into two, and the first of them is slow.
 _WARP = 32
-
-
-class _Partial(NamedTuple):
-    sums: Sums
-    shift: Array
-    scale: Array | None  # Carried along, because a reducer cannot close over traced values.
 
 
 def _slab_width(block: Block) -> int:
@@ -65,8 +60,8 @@ def _slabs(block: Block) -> Iterator[tuple[Block, Array]]:
         yield slab, column
 
 
-def _reduce(state: State, unit: State, merge: Callable[[State, State], State], axis: int) -> State:
-    """Reduces a tree of floats along `axis` with `merge`. Its first leaf has the full shape.
+def _reduce(state: State, unit: State, join: Callable[[State, State], State], axis: int) -> State:
+    """Reduces a tree of floats along `axis` with `join`. Its first leaf has the full shape.
 
     The leaves are packed in pairs, as complex numbers, so that the reduction has fewer operands.
     XLA's cost model counts shared work once for each operand that it feeds, and would write that
@@ -84,13 +79,13 @@ def _reduce(state: State, unit: State, merge: Callable[[State, State], State], a
         parts = [(x.real, x.imag) if jnp.iscomplexobj(x) else (x,) for x in xs]
         return jax.tree.unflatten(structure, [x for part in parts for x in part])
 
-    def merge_packed(a: list[Array], b: list[Array]) -> list[Array]:
+    def join_packed(a: list[Array], b: list[Array]) -> list[Array]:
         # Inlined, because XLA (as of JAX 0.11.2) crashes on an unused reduction that holds a call.
         with jax.disable_jit():
-            return pack(jax.tree.leaves(merge(unpack(a), unpack(b))))
+            return pack(jax.tree.leaves(join(unpack(a), unpack(b))))
 
     units = pack([jnp.asarray(x, leaves[0].dtype) for x in jax.tree.leaves(unit)])
-    totals = lax.reduce(pack(leaves), units, merge_packed, (axis,))
+    totals = lax.reduce(pack(leaves), units, join_packed, (axis,))
     return unpack([jnp.expand_dims(x, axis) for x in totals])
 
 
@@ -108,34 +103,36 @@ def _find_argmax(x: Array, block: Block) -> Argmax:
     return argmax._replace(column=argmax.column.astype(jnp.int32))
 
 
-def _merge(steep: bool, a: _Partial, b: _Partial) -> _Partial:
-    scale = jax.tree.map(jnp.maximum, a.scale, b.scale)
-    return _Partial(*stats.add_rebased([(x.sums, x.shift) for x in (a, b)], scale, steep), scale)
+def _merge(steep: bool, a: Any, b: Any) -> tuple[RowStats, Array | None]:
+    """Merges two `(statistics, scale)` pairs. A reducer cannot close over a traced scale."""
+    scale = jax.tree.map(jnp.maximum, a[1], b[1])
+    return merge(ALONE, [a[0], b[0]], scale, steep), scale
 
 
 # Jitted so that slabs of one shape are traced once. Every platform traces this module.
 _class_terms = jax.jit(stats.class_terms)
 
 
-def sweep(block: Block) -> tuple[Frame, Sums]:
-    """The frame and the sums of a block of logits.
+def sweep(block: Block) -> RowStats:
+    """The statistics of a block of logits.
 
     Soft labels take an extra pass, to find the argmax that serves as their target. When only the
     metrics need the argmax, XLA finds it in the same kernel as the sums.
     """
     block = stats.widened(block)
     slabs, axis = list(_slabs(block)), block.form.axis
-    frame = None
+    found = None
     if block.soft is not None or block.form.wants_argmax:
-        frame = stats.find_frame(block, _find_argmax)
-    target = block.label if frame is None else frame.target
+        found = stats.find_shift(block, _find_argmax)
+    target = block.label if found is None else found.target
 
     def across(shift: Array) -> Sums:
         return stats.add(*(_class_terms(slab, column, target, shift) for slab, column in slabs))
 
     if block.soft is not None:
-        assert frame is not None
-        sums = jax.tree.map(lambda x: x.sum(axis, keepdims=True), across(frame.shift))
+        assert found is not None
+        sums = jax.tree.map(lambda x: x.sum(axis, keepdims=True), across(found.shift))
+        row = found.with_sums(sums)
     else:
         entries = [stats.keep(slab.class_mask, slab.values, -jnp.inf) for slab, _ in slabs]
         # The maximum is computed twice, in opposite orders, so that XLA sees two values that each
@@ -144,10 +141,10 @@ def sweep(block: Block) -> tuple[Frame, Sums]:
             stats.shift_for(functools.reduce(jnp.maximum, order), block.form)
             for order in (entries, entries[::-1])
         )
-        state = _Partial(across(shift), twin if block.form.smooths else shift, block.scale)
-        unit = jax.tree.map(lambda _: 0, state)._replace(shift=jnp.finfo(block.dtype).min)
-        sums, shift, _ = _reduce(state, unit, functools.partial(_merge, block.form.steep), axis)
-        frame = Frame(
-            stats.keep(block.row_mask, shift), target, frame.argmax if frame else None, None
-        )
-    return frame, stats.with_target(sums, block, frame, masked=False)
+        state = RowStats(across(shift), twin if block.form.smooths else shift), block.scale
+        zeros, no_scale = jax.tree.map(lambda _: 0, state)
+        unit = zeros._replace(shift=jnp.finfo(block.dtype).min), no_scale
+        row, _ = _reduce(state, unit, functools.partial(_merge, block.form.steep), axis)
+        shift = stats.keep(block.row_mask, row.shift)
+        row = RowStats(row.sums, shift, target, found.argmax if found else None)
+    return row.with_sums(stats.with_target(block, row, masked=False))

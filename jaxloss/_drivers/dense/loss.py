@@ -1,6 +1,6 @@
 """The jitted path of every loss over a dense class axis, on global arrays or on one shard."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,81 +11,74 @@ from jaxloss._backends.report import reporting_jit
 from jaxloss._drivers.dense.shards import split_classes
 from jaxloss._drivers.rule import aligned, by_autodiff, summarise
 from jaxloss._drivers.stages import (
-    Canonical,
     canonicalise,
     describe_columns,
     finish,
     make_block,
-    merge_rows,
+    merge_shards,
     public,
     weigh,
 )
 from jaxloss._math import stats
+from jaxloss._math.merge import counted_from
 from jaxloss._math.metrics import Metrics
 from jaxloss._math.numerics import compute_type, nan_or_one
 from jaxloss._math.objectives import Objective
-from jaxloss._math.options import Inputs, Plan
+from jaxloss._math.options import Inputs, Options
 from jaxloss._math.reduction import reduce_rows
-from jaxloss._math.stats import Block, Frame, Sums, Want, keep
+from jaxloss._math.stats import Block, RowStats, Sums, Want, keep
+from jaxloss._math.targets import Targets
 from jaxloss._sharding.axes import shard_start
 from jaxloss._sharding.layout import AnyMesh, mesh_of, on_mesh, place, shown_layout
 
-Result: TypeAlias = tuple[Array, Array | None, Metrics | None]
 
-
-@reporting_jit("plan")
-def dense_loss(inputs: Inputs, plan: Plan) -> Any:
+@reporting_jit()
+def dense_loss(inputs: Inputs) -> Any:
     """The loss alone, or a tuple with the softmax and the metrics if they were asked for."""
-    with on_mesh(_mesh(inputs, plan)):
-        if not plan.classes:
-            return public(*_without_classes(_canonical(inputs, plan), plan))
-        canonical, given = begin(inputs, plan)
-        if plan.implementation == "autodiff":
+    with on_mesh(_mesh(inputs)):
+        given, targets, options = begin(inputs)
+        axis, shards = options.form.axis, options.shards
+        if not options.classes:
+            return _without_classes(given.values, targets, options)
+        if options.implementation == "autodiff":
             choice.report_autodiff(given)
-            block, frame, sums = by_autodiff(given)
+            block, row = by_autodiff(given)
         else:
-            block, frame, sums = summarise(given, plan.implementation, plan.shards)
-        if plan.vocab_axes:
-            first = shard_start(given.values.shape[plan.axis], plan.vocab_axes)
-            frame, sums = merge_rows(frame, sums, first, canonical.scalars, plan)
-        return public(*conclude(canonical, block, frame, sums, plan))
+            block, row = summarise(given, options.implementation, shards)
+        if options.vocab_axes:
+            first = shard_start(given.values.shape[axis], options.vocab_axes)
+            row = merge_shards(counted_from(first, row), options)
+        result, softmax = finish(row, targets, options), None
+        loss, metrics = reduce(result, row, targets, options)
+        if row.has_nan is not None:
+            defined = (targets.row_mask | ~row.has_nan) & ~result.all_masked
+            softmax = _softmax(block, row.shift, result.log_total, defined)
+            softmax = softmax.astype(given.values.dtype)
+            softmax = softmax if shards is None else split_classes(softmax, axis, shards)
+        return public(loss, softmax, metrics)
 
 
-def _mesh(inputs: Inputs, plan: Plan) -> AnyMesh:
-    return mesh_of(inputs) if plan.shards is None else plan.shards.mesh
+def _mesh(inputs: Inputs) -> AnyMesh:
+    shards = inputs.options.shards
+    return mesh_of(inputs) if shards is None else shards.mesh
 
 
-def _canonical(inputs: Inputs, plan: Plan) -> Canonical:
-    values = place(inputs.values, shown_layout(inputs.values), _mesh(inputs, plan))
-    return canonicalise(inputs._replace(values=values), plan)
-
-
-def begin(inputs: Inputs, plan: Plan) -> tuple[Canonical, Block]:
+def begin(inputs: Inputs) -> tuple[Block, Targets, Options]:
     """The steps before the statistics: canonicalises the inputs and builds their block."""
-    values, targets, class_weights, scalars = canonical = _canonical(inputs, plan)
-    columns = describe_columns(stats.columns(values, plan.axis), plan.axis, class_weights, plan)
-    return canonical, aligned(make_block(values, targets, columns, scalars, plan))
+    values = place(inputs.values, shown_layout(inputs.values), _mesh(inputs))
+    dtype, axis = compute_type(values.dtype), inputs.options.form.axis
+    targets, class_weights, options = canonicalise(inputs._replace(values=values), dtype)
+    columns = describe_columns(stats.columns(values, axis), axis, class_weights, options)
+    return aligned(make_block(values, targets, columns, options)), targets, options
 
 
-def conclude(inputs: Canonical, block: Block, frame: Frame, sums: Sums, plan: Plan) -> Result:
-    """The steps after the statistics of whole rows: the loss, the softmax and the metrics."""
-    values, targets, _, scalars = inputs
-    row = finish(frame, sums, targets, scalars, plan)
-    loss, metrics = _reduce(row, frame, inputs, plan)
-    softmax = None
-    if frame.has_nan is not None:
-        defined = (targets.row_mask | ~frame.has_nan) & ~row.all_masked
-        softmax = _softmax(block, frame.shift, row.log_total, defined).astype(values.dtype)
-        softmax = softmax if plan.shards is None else split_classes(softmax, plan.axis, plan.shards)
-    return loss, softmax, metrics
-
-
-def _reduce(
-    row: Objective, frame: Frame, inputs: Canonical, plan: Plan
+def reduce(
+    result: Objective, row: RowStats, targets: Targets, options: Options
 ) -> tuple[Array, Metrics | None]:
-    rows = weigh(row, frame, inputs.targets, inputs.class_weights is not None)
-    rows = jax.tree.map(lambda x: x.squeeze(plan.axis), rows)
-    return reduce_rows(rows, plan.reduction, inputs.scalars.normalizer, plan.batch_axes)
+    """The last step: from the loss of each row to the loss that was asked for, and the metrics."""
+    rows = weigh(result, row, targets, options)
+    rows = jax.tree.map(lambda x: x.squeeze(options.form.axis), rows)
+    return reduce_rows(rows, options.reduction, options.normalizer, options.batch_axes)
 
 
 def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Array:
@@ -97,13 +90,12 @@ def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Ar
     return keep(block.class_mask, jnp.where(defined, relative * jnp.exp(-log_total), undefined))
 
 
-def _without_classes(inputs: Canonical, plan: Plan) -> Result:
+def _without_classes(values: Array, targets: Targets, options: Options) -> Any:
     """The result for soft labels over zero classes, where every sum is empty."""
-    values, targets = inputs.values, inputs.targets
-    zero = values.sum(plan.axis, dtype=compute_type(values.dtype), keepdims=True)
-    row = Objective(zero, zero, zero, zero, zero != 0, zero != 0)
+    zero = values.sum(options.form.axis, dtype=compute_type(values.dtype), keepdims=True)
+    result = Objective(zero, zero, zero, zero, zero != 0, zero != 0)
     nowhere = stats.Argmax(zero, jnp.full_like(zero, -1, jnp.int32))
-    frame = Frame(zero, None, nowhere if Want.ARGMAX in plan.wants else None, None)
+    row = RowStats(Sums(), zero, argmax=nowhere if Want.ARGMAX in options.wants else None)
     targets = targets._replace(label=jnp.zeros_like(nowhere.column))
-    loss, metrics = _reduce(row, frame, inputs._replace(targets=targets), plan)
-    return loss, values if Want.SOFTMAX in plan.wants else None, metrics
+    loss, metrics = reduce(result, row, targets, options)
+    return public(loss, values if Want.SOFTMAX in options.wants else None, metrics)

@@ -15,8 +15,8 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 from jax.sharding import AxisType
 
-from jaxloss._math.merge import merge
-from jaxloss._math.stats import Block, Frame, Route, Sums, holds
+from jaxloss._math.merge import Devices, Stack, counted_from, merge
+from jaxloss._math.stats import Block, Route, RowStats, holds
 from jaxloss._sharding.axes import Axes, shard_start, vary_alike
 from jaxloss._sharding.layout import (
     AnyMesh,
@@ -64,7 +64,7 @@ def count_parts(block: Block, shards: Shards | None = None) -> Parts:
     return None if x.shape[axis] % count or (count == 1 and shown_layout(x)[axis]) else count
 
 
-def measure(route: Route, shards: Shards, block: Block) -> tuple[Frame, Sums]:
+def measure(route: Route, shards: Shards, block: Block) -> RowStats:
     """Runs `route` on each shard of a block that carries no gradient, and merges the results."""
     vocab_axes = shards.layout[block.form.axis]
     padded = _padded(block, count_shards(shards.mesh, vocab_axes), shards.mesh)
@@ -72,7 +72,7 @@ def measure(route: Route, shards: Shards, block: Block) -> tuple[Frame, Sums]:
     return _as_a_whole(block, result)
 
 
-def measure_parts(route: Route, parts: int, block: Block) -> tuple[Frame, Sums]:
+def measure_parts(route: Route, parts: int, block: Block) -> RowStats:
     """Like `measure`, for a sharding that the types do not show.
 
     The ranges of classes are stacked along a new axis, which the compiler is left to shard.
@@ -81,32 +81,30 @@ def measure_parts(route: Route, parts: int, block: Block) -> tuple[Frame, Sums]:
     axes = jax.tree.map(lambda x: axis if x.ndim and x.shape[axis] == classes else None, block)
     folded = jax.tree.map(lambda x, at: x if at is None else fold(x, at, parts), block, axes)
     first = jnp.arange(0, classes, classes // parts, dtype=jnp.int32)
-    found = jax.vmap(functools.partial(_from_class, route), (0, axes))(first, folded)
-    first = first.reshape(parts, *[1] * block.values.ndim)
-    merged = merge(*found, block.scale, first, (), steep=block.form.steep, stacked=True)
-    return _as_a_whole(block, merged)
+    rows = jax.vmap(functools.partial(_from_class, route), (0, axes))(first, folded)
+    return _as_a_whole(block, merge(Stack(), [rows], block.scale, block.form.steep))
 
 
-def _on_shard(route: Route, axes: Axes, block: Block) -> tuple[Frame, Sums]:
-    first = shard_start(block.values.shape[block.form.axis], axes)
-    return merge(
-        *_from_class(route, first, block), block.scale, first, axes, steep=block.form.steep
-    )
+def _on_shard(route: Route, axes: Axes, block: Block) -> RowStats:
+    row = _from_class(route, shard_start(block.values.shape[block.form.axis], axes), block)
+    return merge(Devices(axes), [row], block.scale, block.form.steep)
 
 
-def _from_class(route: Route, first: Array, block: Block) -> tuple[Frame, Sums]:
+def _from_class(route: Route, first: Array, block: Block) -> RowStats:
+    """Runs `route` on a range of classes that starts at `first`, with labels for the whole row."""
     label = None if block.label is None else block.label - first
-    return route(dataclasses.replace(block, label=label))
+    return counted_from(first, route(dataclasses.replace(block, label=label)))
 
 
-def _as_a_whole(block: Block, merged: tuple[Frame, Sums]) -> tuple[Frame, Sums]:
+def _as_a_whole(block: Block, merged: RowStats) -> RowStats:
     """Merged statistics, typed as if one back end had computed them for all of `block`."""
-    _, (frame, sums) = vary_alike((block, jax.tree.map(lambda x: follow(x, block.values), merged)))
-    frame = frame if block.label is None else frame._replace(target=block.label)
-    if frame.target is not None:  # The block may itself be a shard, with the label in another.
-        has_target = holds(dataclasses.replace(block, class_mask=None), frame.target)
-        sums = sums._replace(has_target=has_target.astype(block.dtype))
-    return frame, sums
+    _, row = vary_alike((block, jax.tree.map(lambda x: follow(x, block.values), merged)))
+    row = row if block.label is None else row._replace(target=block.label)
+    if row.target is None:
+        return row
+    # The block may itself be a shard, with the label in another.
+    has_target = holds(dataclasses.replace(block, class_mask=None), row.target)
+    return row.with_sums(row.sums._replace(has_target=has_target.astype(block.dtype)))
 
 
 def _sealed(on_shard: Route, shards: Shards, vocab_axes: Axes) -> Route:
@@ -117,7 +115,7 @@ def _sealed(on_shard: Route, shards: Shards, vocab_axes: Axes) -> Route:
     mesh, layout = shards.mesh, shards.layout
 
     @custom_vmap
-    def sealed(block: Block) -> tuple[Frame, Sums]:
+    def sealed(block: Block) -> RowStats:
         if not any(layout):
             return on_shard(block)
         assert block.row_mask is not None

@@ -17,6 +17,7 @@ from jaxloss._drivers.head.tiling import Tiling
 from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._jax.refusals import refusing_reverse_mode
 from jaxloss._jax.wanted import only
+from jaxloss._math.product import Product
 from jaxloss._math.stats import keep
 from jaxloss._sharding.axes import Axes, vary_alike, zeros_as
 
@@ -133,19 +134,16 @@ def _cut_strip(
         return lax.dynamic_slice_in_dim(x, first, width, axis)
 
     class_mask, by_class = jax.tree.map(cut, (class_mask, operands.extras.by_class))
+    padding = class_mask if tiling.scrubs else None
     weights = tuple(
-        scrub(
-            cut(weight, matmul.class_axis), class_mask if tiling.formed else None, matmul.class_axis
-        ).astype(matmul.dtype)
+        scrub(cut(weight, matmul.class_axis), padding, matmul.class_axis).astype(matmul.dtype)
         for weight, matmul in zip(operands.weight, tiling.matmuls, strict=True)
     )
     if operands.weight[0].shape[tiling.matmuls[0].class_axis] % width:
-        class_mask = keep(
-            class_mask, first + jnp.arange(width, dtype=jnp.int32)[None] >= fresh, False
-        )
-    return Operands(
-        operands.hidden, weights, operands.extras._replace(by_class=by_class)
-    ), class_mask
+        is_fresh = first + jnp.arange(width, dtype=jnp.int32)[None] >= fresh
+        class_mask = keep(class_mask, is_fresh, False)
+    extras = operands.extras._replace(by_class=by_class)
+    return Operands(operands.hidden, weights, extras), class_mask
 
 
 def scrub(weight: Array, class_mask: Array | None, class_axis: int) -> Array:
@@ -174,22 +172,17 @@ def _over_tokens(
             return jax.tree.map(lambda x: x.at[rows].get(mode="fill", fill_value=0), tree)
 
         hidden, extras = take(operands.hidden), operands.extras
-        pairs = zip(tiling.matmuls, hidden, operands.weight, strict=True)
-        logits = tuple(
-            matmul.logits(*pair) if tiling.formed else matmul.blank(*pair)
-            for matmul, *pair in pairs
-        )
+        factors = zip(hidden, operands.weight, tiling.matmuls, strict=True)
+        products = tuple(Product(x, weight, None, matmuls) for x, weight, matmuls in factors)
         extras = extras._replace(by_token=take(extras.by_token))
         cotangent, aux = take(seeds)
-        tile = Tile(logits, extras, class_mask, (hidden[0], operands.weight[0]), aux)
+        tile = Tile(products, extras, class_mask, aux)
         if wanted is None:
-            # `jax.vjp` runs the custom forward rules inside, which a second derivative needs.
-            outputs, _, aux = jax.vjp(lambda z: work(tile._replace(logits=z)), logits, has_aux=True)
-            return (outputs, aux), _Gradients(None, None, None)
+            return work.evaluate(tile), _Gradients(None, None, None)
         grads = work.vjp(tile, wanted.extras, cotangent)
         needed = wanted.hidden[0] is not None, wanted.weight[0] is not None
         d_hidden, d_weight = tiling.matmuls[0].pull_back(
-            *tile.factors, grads.d_logits, grads.by_row, needed
+            hidden[0], operands.weight[0], grads.d_logits, grads.by_row, needed
         )
         by_token, by_class, shared = grads.d_extras
         found = grads[:2] if cotangent is None else (None, None)

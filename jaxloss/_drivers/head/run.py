@@ -14,12 +14,12 @@ from jaxloss._backends.hopper.head_call import HeadKernel
 from jaxloss._backends.report import reporting_jit
 from jaxloss._drivers.head import schedules
 from jaxloss._drivers.head.loops import Masks
-from jaxloss._drivers.head.matmuls import Matmuls
 from jaxloss._drivers.head.placement import Placement, on_shards
 from jaxloss._drivers.head.tile import Extras, Operands, Tile, Work
 from jaxloss._drivers.head.tiling import choose_tiling, for_kernel
 from jaxloss._drivers.stages import Columns, canonicalise, describe_columns
-from jaxloss._math.options import Inputs, Plan, Scalars
+from jaxloss._math.options import Inputs, Options
+from jaxloss._math.product import Matmuls
 from jaxloss._math.targets import Targets
 from jaxloss._sharding.layout import count_shards, mesh_of, on_mesh, place, shown_layout
 
@@ -34,7 +34,7 @@ class Arrays(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class HeadPlan:
-    """The head's static options, beyond those in `Plan`."""
+    """The head's static options, beyond those in `Options`."""
 
     matmuls: tuple[Matmuls, ...]
     chunk_size: int | None
@@ -55,7 +55,6 @@ class Shard:
 
     operands: Operands
     class_mask: Array | None
-    plan: Plan
     head: HeadPlan
     choice: HeadChoice
     kernel: HeadKernel | None = None  # None in the branch for platforms other than CUDA.
@@ -65,7 +64,7 @@ class Shard:
         return self.operands.extras.by_token
 
     @property
-    def scalars(self) -> Scalars:
+    def options(self) -> Options:
         return self.operands.extras.shared
 
     @property
@@ -89,19 +88,17 @@ class Shard:
         return schedule(work, tiling, self.operands, masks)
 
 
-def open_tile(tile: Tile) -> tuple[Array, Targets, Columns, Scalars]:
-    """The arguments of `make_block` for the first logits of a tile."""
-    targets, (number, bias, class_weights), scalars = tile.extras
-    logits = tile.logits[0] if bias is None else tile.logits[0] + bias
-    return logits, targets, Columns(number[0, 0], tile.class_mask, class_weights), scalars
+def open_tile(tile: Tile) -> tuple[Targets, Columns, Options]:
+    """The arguments that `make_block` takes after the logits."""
+    targets, (number, _, class_weights), options = tile.extras
+    return targets, Columns(number[0, 0], tile.class_mask, class_weights), options
 
 
-@reporting_jit("on_shard", "plan", "head")
+@reporting_jit("on_shard", "head")
 def run_head(
     on_shard: Callable[[Shard], tuple[Any, Any]],
     arrays: Arrays,
     inputs: Inputs,
-    plan: Plan,
     head: HeadPlan,
 ) -> tuple[Any, Any]:
     """Runs `on_shard` on each device's `Shard`.
@@ -113,39 +110,36 @@ def run_head(
     width, dtype = arrays.weight[0].shape[axes[0]], head.matmuls[0].compute_dtype
 
     def local(operands: Operands, vocab_axes: tuple[str, ...], batch_axes: tuple[str, ...]) -> Any:
-        by_class, class_mask = operands.extras.by_class
-        operands = operands._replace(extras=operands.extras._replace(by_class=by_class))
-        here = dataclasses.replace(
-            plan,
-            axis=1,
-            vocab_axes=plan.vocab_axes + vocab_axes,
-            batch_axes=plan.batch_axes + batch_axes,
+        targets, (by_class, class_mask), given = operands.extras
+        options = given.replace(
+            form=dataclasses.replace(given.form, axis=1),
+            vocab_axes=given.vocab_axes + vocab_axes,
+            batch_axes=given.batch_axes + batch_axes,
         )
+        operands = operands._replace(extras=Extras(targets, by_class, options))
         classes, matmul_type = operands.weight[0].shape[axes[0]], head.matmuls[0].dtype
         choice = choose_for_head(
-            operands.hidden, classes, matmul_type, here, head.lean, head.kernel_cannot
+            operands.hidden, classes, matmul_type, options, head.lean, head.kernel_cannot
         )
-        shard = Shard(operands, class_mask, here, head, choice)
+        shard = Shard(operands, class_mask, head, choice)
         if not choice.kernel:
             return on_shard(shard)
-        kernel = HeadKernel(plan.implementation, axes[0], sharded=bool(here.vocab_axes))
+        kernel = HeadKernel(options.implementation, axes[0], sharded=bool(options.vocab_axes))
         on_kernel = functools.partial(on_shard, dataclasses.replace(shard, kernel=kernel))
-        return on_cuda(plan.implementation, on_kernel, functools.partial(on_shard, shard))
+        return on_cuda(options.implementation, on_kernel, functools.partial(on_shard, shard))
 
     with on_mesh(mesh):
         hidden = tuple(place(x, shown_layout(x), mesh) for x in arrays.hidden)
-        # This stands in for the logits. Only its shape, layout and type are used.
-        leader = hidden[0].astype(dtype)
-        _, targets, class_weights, scalars = canonicalise(inputs._replace(values=leader), plan)
+        targets, class_weights, options = canonicalise(inputs._replace(values=hidden[0]), dtype)
         column = lax.broadcasted_iota(jnp.int32, (1, width), 1)
-        first, class_mask, class_weights = describe_columns(column, 1, class_weights, plan)
+        first, class_mask, class_weights = describe_columns(column, 1, class_weights, options)
         if class_mask is None and placement and width % count_shards(mesh, placement.classes):
             class_mask = jnp.ones((1, width), bool)
         bias = None if arrays.bias is None else arrays.bias.astype(dtype)[None]
         by_class = ByClass(column + first, bias, class_weights), class_mask
         teachers = lax.stop_gradient((hidden[1:], arrays.weight[1:]))
         weights = (_to_width(x, at, width) for x, at in zip(teachers[1], axes[1:], strict=True))
-        extras = Extras(targets, by_class, scalars)
+        extras = Extras(targets, by_class, options)
         operands = Operands((hidden[0], *teachers[0]), (arrays.weight[0], *weights), extras)
     return on_shards(local, placement, operands, axes)
 

@@ -13,13 +13,13 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._drivers.head.loops import Masks, run_pass, scrub
-from jaxloss._drivers.head.matmuls import Matmuls
 from jaxloss._drivers.head.tile import Extras, Operands, Tile, Work
 from jaxloss._drivers.head.tiling import Tiling
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._jax.mapped import AxisSizes, mapped_alike, vmap_axis_sizes, with_axes_bound
 from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._jax.wanted import load_wanted, only, perturbed, save_flags, save_wanted
+from jaxloss._math.product import Matmuls, Product
 from jaxloss._math.stats import keep
 from jaxloss._sharding.axes import share_cotangent, sum_as, zeros_as
 from jaxloss._sharding.layout import pad_to
@@ -29,12 +29,12 @@ _FEATURE_ALIGNMENT = 8  # The features are padded to a multiple of this, for the
 
 def at_once(work: Work, matmuls: tuple[Matmuls, ...], operands: Operands, masks: Masks) -> Any:
     """The same results as `lean`, from a single tile and with no custom derivative rule."""
-    factors = [
-        (keep(masks.row_mask, hidden), scrub(weight, masks.class_mask, matmul.class_axis))
-        for matmul, hidden, weight in zip(matmuls, operands.hidden, operands.weight, strict=True)
-    ]
-    logits = tuple(matmul.logits(*pair) for matmul, pair in zip(matmuls, factors, strict=True))
-    found = work(Tile(logits, operands.extras, masks.class_mask, factors[0]))
+    products = tuple(
+        Product(keep(masks.row_mask, x), scrub(weight, masks.class_mask, m.class_axis), None, m)
+        for x, weight, m in zip(operands.hidden, operands.weight, matmuls, strict=True)
+    )
+    tile = Tile(products, operands.extras, masks.class_mask)
+    found = work(tile.logits(), tile)
     return jax.tree.map(lambda x: keep(masks.row_mask, x, False)[None], found)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._jax.wanted import filled, only
+from jaxloss._math.product import Product
 from jaxloss._sharding.axes import Axes
 
 
@@ -29,20 +30,22 @@ class Operands(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """The logits and extras for a chunk of tokens and a strip of classes.
+    """The operands and extras for a chunk of tokens and a strip of classes.
 
     Rows that only pad the chunk have 0 for their logits and their extras.
     """
 
-    logits: tuple[Array, ...]
+    products: tuple[Product, ...]  # Without the bias, which is among the extras.
     extras: Extras
     class_mask: Array | None  # False for padding and for columns that belong to another tile.
-    factors: tuple[Array, Array]  # The hidden states and the weight of the first logits.
     aux: Any = None  # When a tile is recomputed, the aux of the forward pass.
+
+    def logits(self) -> tuple[Array, ...]:
+        return tuple(product.logits() for product in self.products)
 
 
 class TileGradients(NamedTuple):
-    outputs: Any
+    outputs: Any  # This and `aux` are read only if no cotangent was given.
     aux: Any
     d_extras: Extras
     d_logits: Array
@@ -53,22 +56,26 @@ class TileGradients(NamedTuple):
 class Work:
     """What a loss computes on one tile. The loops call it and differentiate it."""
 
-    @property
-    def axes(self) -> Axes:
-        """The mesh axes over which it has collectives."""
-        return ()
+    axes: Axes  # The mesh axes over which it has collectives.
 
-    def __call__(self, tile: Tile) -> tuple[Any, Any]:
+    def __call__(self, logits: tuple[Array, ...], tile: Tile) -> tuple[Any, Any]:
         """Returns differentiable outputs, and aux with no gradient. Leaves are [tokens, 1]."""
         raise NotImplementedError
 
+    def evaluate(self, tile: Tile) -> tuple[Any, Any]:
+        """The outputs and the aux, in a pass that forms no gradients."""
+        # `jax.vjp` runs the custom forward rules inside, which a second derivative needs.
+        outputs, _, aux = jax.vjp(lambda logits: self(logits, tile), tile.logits(), has_aux=True)
+        return outputs, aux
+
     def vjp(self, tile: Tile, wanted: Extras, cotangent: Any) -> TileGradients:
-        """The results, with gradients for the logits and the extras not None in `wanted`."""
+        """The results, with gradients for the first logits and the extras not None in `wanted`."""
+        first, *others = tile.logits()
 
-        def call(logits: Array, tile: Tile) -> tuple[Any, Any]:
-            return self(tile._replace(logits=(logits, *tile.logits[1:])))
+        def call(first: Array, tile: Tile) -> tuple[Any, Any]:
+            return self((first, *others), tile)
 
-        return TileGradients(*differentiate(call, tile.logits[0], tile, wanted, cotangent))
+        return TileGradients(*differentiate(call, first, tile, wanted, cotangent))
 
 
 def differentiate(

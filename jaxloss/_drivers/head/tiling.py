@@ -5,8 +5,8 @@ import dataclasses
 import jax
 
 from jaxloss._checks import at_most
-from jaxloss._drivers.head.matmuls import Matmuls
 from jaxloss._math.numerics import power_below
+from jaxloss._math.product import Matmuls
 from jaxloss._sharding.layout import shown_accelerator
 
 ALIGNMENT = 128  # Tensor cores run at about half speed on an odd number of classes.
@@ -28,8 +28,8 @@ class Tiling:
     classes: int  # For whole rows, this is at least the number of classes in the weight.
     matmuls: tuple[Matmuls, ...]
     runs_ahead: bool = False  # Use `loops._run_ahead`: fewer waits on the host, but more code.
-    formed: bool = True  # If False, only the kernel computes logits, and tiles hold zeros.
-    alone: "Tiling | None" = None  # Larger tiles, not `formed`, for a pass with no gradients.
+    scrubs: bool = True  # Zero the weight's padding, which only the gradients' matmuls need.
+    alone: "Tiling | None" = None  # Larger tiles, for a pass with no gradients.
 
 
 def choose_tiling(
@@ -71,7 +71,7 @@ def for_kernel(
     alone = None
     if not copied or usual.classes >= classes:
         chunk = chunk or _even_size(tokens, max(_MOST_GATHERED // max(features, 2048), ALIGNMENT))
-        alone = Tiling(min(chunk, tokens), classes, usual.matmuls, runs_ahead=True, formed=False)
+        alone = Tiling(min(chunk, tokens), classes, usual.matmuls, runs_ahead=True, scrubs=False)
     return Tiling(size, usual.classes, usual.matmuls, runs_ahead=True, alone=alone)
 
 

@@ -8,68 +8,58 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends.hopper.head_call import Factors, HeadKernel
+from jaxloss._backends.hopper.head_call import HeadKernel
 from jaxloss._backends.scaled_exp import Exponentials, exponentials, factor_gradient
 from jaxloss._drivers.head.run import open_tile
 from jaxloss._drivers.head.tile import Extras, Tile, TileGradients, Work, differentiate
 from jaxloss._drivers.rule import attach, by_autodiff, summarise_tile
-from jaxloss._drivers.stages import finish, make_block, merge_rows, weigh
+from jaxloss._drivers.stages import finish, make_block, merge_shards, weigh
+from jaxloss._math.merge import counted_from
 from jaxloss._math.numerics import differentiated_as
-from jaxloss._math.options import Plan
-from jaxloss._math.stats import Argmax, Block, Frame, Sums
-from jaxloss._sharding.axes import Axes, vary_alike
+from jaxloss._math.stats import Block, RowStats, Sums
+from jaxloss._sharding.axes import vary_alike
 
 
 @dataclasses.dataclass(frozen=True)
 class Statistics(Work):
-    """The sums of a tile, with its frame as aux, for the "lean" and "unfused" schedules.
+    """The sums of a tile, with its other statistics as aux, for "lean" and "unfused".
 
     The rest of the loss is computed outside the loop, so the sums can get any cotangent.
     """
 
-    plan: Plan
+    def __call__(self, logits: tuple[Array, ...], tile: Tile) -> tuple[Sums, RowStats]:
+        block = _block(tile, *logits)
+        if tile.extras.shared.implementation == "autodiff":
+            return self.from_stats(tile, by_autodiff(block)[1])
+        known = tile.aux and tile.aux._replace(target=block.label)
+        return self.from_stats(tile, summarise_tile(block, known))
 
-    def __call__(self, tile: Tile) -> tuple[Sums, Frame]:
-        block = _block(tile, self.plan)
-        if self.plan.implementation == "autodiff":
-            return self.from_sums(tile, *by_autodiff(block)[1:])
-        frame = tile.aux and tile.aux._replace(target=block.label)
-        return self.from_sums(tile, *summarise_tile(block, frame))
-
-    def from_sums(self, tile: Tile, frame: Frame, sums: Sums) -> tuple[Sums, Frame]:
-        argmax = frame.argmax and Argmax(
-            frame.argmax.value, frame.argmax.column + open_tile(tile)[2].first
-        )
-        return sums, frame._replace(argmax=argmax)
+    def from_stats(self, tile: Tile, row: RowStats) -> tuple[Sums, RowStats]:
+        others = row._replace(sums=Sums(), target=None)
+        return row.sums, counted_from(open_tile(tile)[1].first, others)
 
     def vjp_by(
         self, kernel: HeadKernel, tile: Tile, wanted: Extras, cotangent: Sums
     ) -> TileGradients:
-        gradient = kernel.gradient(_block(tile, self.plan), _factors(tile), tile.aux, cotangent)
-        # XLA removes the `d_logits` that this replaces, and with it the matmul for the logits.
-        return self.vjp(tile, wanted, cotangent)._replace(d_logits=gradient)
+        d_extras = self.vjp(tile, wanted, cotangent).d_extras if jax.tree.leaves(wanted) else wanted
+        d_logits = kernel.gradient(_block(tile), tile.aux, cotangent)
+        return TileGradients(None, None, d_extras, d_logits)
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss(Work):
     """The weighted loss of whole rows, with the metrics' terms as aux, for the "fast" schedule."""
 
-    plan: Plan
     scaled: bool  # Whether the gradient uses the method of `_backends.scaled_exp`.
 
-    @property
-    def axes(self) -> Axes:
-        return self.plan.vocab_axes
+    def __call__(self, logits: tuple[Array, ...], tile: Tile) -> tuple[Array, Any]:
+        return self.from_stats(tile, summarise_tile(_block(tile, *logits)))
 
-    def __call__(self, tile: Tile) -> tuple[Array, Any]:
-        return self.from_sums(tile, *summarise_tile(_block(tile, self.plan)))
-
-    def from_sums(self, tile: Tile, frame: Frame, sums: Sums) -> tuple[Array, Any]:
-        _, targets, columns, scalars = open_tile(tile)
+    def from_stats(self, tile: Tile, row: RowStats) -> tuple[Array, Any]:
+        targets, columns, options = open_tile(tile)
         if self.axes:
-            frame, sums = merge_rows(frame, sums, columns.first, scalars, self.plan)
-        row = finish(frame, sums, targets, scalars, self.plan)
-        rows = weigh(row, frame, targets, columns.class_weights is not None)
+            row = merge_shards(counted_from(columns.first, row), options)
+        rows = weigh(finish(row, targets, options), row, targets, options)
         return rows.loss, (rows.nll, rows.correct)
 
     def vjp(self, tile: Tile, wanted: Extras, cotangent: Any) -> TileGradients:
@@ -77,7 +67,9 @@ class Loss(Work):
             return super().vjp(tile, wanted, cotangent)
 
         def scaled(tile: Tile, cotangent: Any) -> TileGradients:
-            return self._vjp_from(exponentials(_block(tile, self.plan)), tile, wanted, cotangent)
+            (logits,) = tile.logits()
+            found = exponentials(_block(tile, logits))
+            return self._vjp_from(found, logits, tile, wanted, cotangent)
 
         # Differentiating this would lose the target's tangent in a row whose factor is 0.
         return _differentiated_plainly(scaled, self, wanted)(tile, cotangent)
@@ -85,43 +77,35 @@ class Loss(Work):
     def vjp_by(
         self, kernel: HeadKernel, tile: Tile, wanted: Extras, cotangent: Any
     ) -> TileGradients:
-        found = kernel.exponentials(_block(tile, self.plan), _factors(tile))
-        return self._vjp_from(found, tile, wanted, cotangent)
+        return self._vjp_from(kernel.exponentials(_block(tile)), None, tile, wanted, cotangent)
 
     def _vjp_from(
-        self, found: Exponentials, tile: Tile, wanted: Extras, cotangent: Any
+        self, found: Exponentials, logits: Array | None, tile: Tile, wanted: Extras, cotangent: Any
     ) -> TileGradients:
         def call(probe: Sums, tile: Tile) -> tuple[Array, Any]:
-            attached = attach(_block(tile, self.plan), found.frame, found.sums)
-            return self.from_sums(tile, found.frame, jax.tree.map(jnp.add, attached, probe))
+            row = attach(_block(tile, logits), found.row._replace(target_logit=None))
+            return self.from_stats(tile, row.with_sums(jax.tree.map(jnp.add, row.sums, probe)))
 
         # These zeros are added to the sums, so their gradient is the sums' cotangent.
-        probe = jax.tree.map(jnp.zeros_like, found.sums)
+        probe = jax.tree.map(jnp.zeros_like, found.row.sums)
         outputs, aux, d_extras, d_sums = differentiate(call, probe, tile, wanted, cotangent)
-        gradient = factor_gradient(_block(tile, self.plan), found, d_sums)
+        gradient = factor_gradient(_block(tile, logits), found, d_sums)
         return TileGradients(outputs, aux, d_extras, *gradient)
 
 
 @dataclasses.dataclass(frozen=True)
 class _ByKernel(Work):
-    """Runs `portable` with the kernel, which computes the logits itself from `tile.factors`.
-
-    XLA removes its own matmul for the logits unless a derivative needs it.
-    """
+    """Runs `portable` with the kernel. XLA forms logits only for derivatives that it lacks."""
 
     portable: Statistics | Loss
     kernel: HeadKernel
 
-    @property
-    def axes(self) -> Axes:
-        return self.portable.axes
-
-    def __call__(self, tile: Tile) -> tuple[Any, Any]:
+    def evaluate(self, tile: Tile) -> tuple[Any, Any]:
         if tile.aux is not None:  # Only a second derivative recomputes the sums.
-            return self.portable(tile)
-        block = _block(tile, self.portable.plan)
-        frame, sums = self.kernel.statistics(*lax.stop_gradient((block, _factors(tile))))
-        return self.portable.from_sums(tile, frame, attach(block, frame, sums))
+            return self.portable.evaluate(tile)
+        block = _block(tile)
+        row = self.kernel.statistics(lax.stop_gradient(block))
+        return self.portable.from_stats(tile, attach(block, row))
 
     def vjp(self, tile: Tile, wanted: Extras, cotangent: Any) -> TileGradients:
         unfactored = isinstance(self.portable, Loss) and not self.portable.scaled
@@ -142,15 +126,16 @@ class _ByKernel(Work):
 
 
 def with_kernel(work: Statistics | Loss, kernel: HeadKernel | None) -> Work:
-    return work if kernel is None else _ByKernel(work, kernel)
+    return work if kernel is None else _ByKernel(work.axes, work, kernel)
 
 
-def _block(tile: Tile, plan: Plan) -> Block:
-    return vary_alike(make_block(*open_tile(tile), plan))
-
-
-def _factors(tile: Tile) -> Factors:
-    return Factors(*tile.factors, tile.extras.by_class.bias)
+def _block(tile: Tile, logits: Array | None = None) -> Block:
+    """The tile's block, with the bias. Without `logits`, its values are the `Product`."""
+    bias = tile.extras.by_class.bias
+    values: Any = dataclasses.replace(tile.products[0], bias=bias)
+    if logits is not None:
+        values = logits if bias is None else logits + bias
+    return vary_alike(make_block(values, *open_tile(tile)))
 
 
 def _with_bias(extras: Extras, bias: Array | None) -> Extras:
@@ -167,6 +152,8 @@ def _differentiated_plainly(
 
     def plain(tile: Tile, cotangent: Any) -> TileGradients:
         grads = Work.vjp(work, tile, wanted, cotangent)
+        if cotangent is not None:  # The results are known from the forward pass.
+            grads = grads._replace(outputs=None, aux=None)
         ones = jnp.ones_like(grads.d_logits[:, :1])
         return grads._replace(d_logits=grads.d_logits.astype(jnp.bfloat16), by_row=ones)
 

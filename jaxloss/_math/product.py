@@ -1,4 +1,4 @@
-"""The head's three matmuls: one for a tile of logits and two for its gradients."""
+"""Logits as a product of hidden states and a weight: the matmul, and the two for its gradients."""
 
 import dataclasses
 import functools
@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._math.numerics import compute_type, differentiated_as
-from jaxloss._sharding.axes import vary_alike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,14 +36,6 @@ class Matmuls:
         # On a GPU, XLA may remove a cast down and back up, and do so in only one of two passes.
         rounded = jnp.finfo(self.logits_dtype)
         return lax.reduce_precision(logits, rounded.nexp, rounded.nmant)
-
-    def blank(self, hidden: Array, weight: Array) -> Array:
-        """Zeros that stand in for logits which nothing reads.
-
-        XLA would remove an unused matmul by itself, but not under `checkify`.
-        """
-        shape = hidden.shape[0], weight.shape[self.class_axis]
-        return vary_alike(jnp.zeros(shape, self.compute_dtype), (hidden, weight))
 
     def pull_back(
         self,
@@ -103,3 +94,26 @@ class Matmuls:
             precision=self.precision,
             preferred_element_type=result,
         )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`hidden @ weight + bias`, not yet multiplied out. A kernel forms these logits by itself."""
+
+    hidden: Array
+    weight: Array
+    bias: Array | None
+    matmuls: Matmuls = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.hidden.shape[0], self.weight.shape[self.matmuls.class_axis]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.matmuls.compute_dtype
+
+    def logits(self) -> Array:
+        logits = self.matmuls.logits(self.hidden, self.weight)
+        return logits if self.bias is None else logits + self.bias

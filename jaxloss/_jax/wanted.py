@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxloss._jax.mapped import mapped_alike
+from jaxloss._sharding.layout import mesh_of, place
 
 
 def perturbed(arguments: Any) -> Any:
@@ -43,7 +44,8 @@ def save_wanted(wanted: Any, inputs: Any, result: Any) -> Any:
     An unwanted leaf gets a boolean scalar. An empty array would not do, because returning one from
     a `shard_map` can crash the compiler of JAX 0.11.2.
     """
-    absent = jax.tree.map(lambda _: jnp.zeros((), bool), inputs)
+    # A scalar constant has no mesh, which a `vmap` over an Explicit axis needs to batch it.
+    absent = jax.tree.map(lambda x: place(jnp.zeros((), bool), (), mesh_of(x)), inputs)
     return mapped_alike(filled(wanted, absent), result)
 
 

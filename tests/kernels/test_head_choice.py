@@ -64,8 +64,8 @@ def test_the_kernel_sees_a_shard_and_reads_the_weight_in_place():
     mesh = AbstractMesh((2, 2), ("data", "model"), (AUTO, AUTO))
     arrays = types(2048, weight=(65542, 64), sharding=NamedSharding(mesh, P()))
     text = lowered(loss(mesh=mesh, vocab_axis_name="model"), *arrays)
-    (operands,) = re.findall(r"custom_call @mosaic_gpu.* : \(tensor<(\w+)>, tensor<(\w+)>", text)
-    assert operands == ("1024x64xbf16", "32771x64xbf16")
+    (operands,) = re.findall(r"custom_call @mosaic_gpu.* : \((.*?)\) ->", text)
+    assert re.findall(r"\w+xbf16", operands) == ["1024x64xbf16", "32771x64xbf16"]
 
 
 def test_vmap_does_not_copy_the_weight():

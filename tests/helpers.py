@@ -1,8 +1,6 @@
 """What several test modules share."""
 
 import contextlib
-import itertools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +17,29 @@ PUBLIC_MODULES = ("jaxloss", "jaxloss.compat.optax", "jaxloss.compat.paddle", "j
 
 axis_types = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
 
-ROUTES, KERNEL_ROUTES = ("fast", "lean", "autodiff"), ("mosaic_gpu fast", "mosaic_gpu lean")
+KERNEL_PARAM = pytest.param("mosaic_gpu", marks=pytest.mark.kernel)
 
 
-def typed_routes(routes=ROUTES, dtypes=("float32", "bfloat16")):
-    """The head's `route` fixture in each `dtype`, and the kernel in the one that it takes."""
-    pairs = [*itertools.product(routes, dtypes), *itertools.product(KERNEL_ROUTES, ["bfloat16"])]
-    return pytest.mark.parametrize(("route", "dtype"), pairs, indirect=["route"])
+def slow(*values):
+    """Parameters that the quick tests leave out."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def typed_routes(routes=("fast", "lean", "autodiff"), dtypes=("float32", "bfloat16"), kernel=()):
+    """The head's `route` fixture in each `dtype`, and the kernel in the one that it takes.
+
+    The quick tests take only `"fast"`. `kernel` holds more markers for the kernel's cases.
+    """
+    cases = [
+        pytest.param(route, dtype, marks=[] if route == "fast" else [pytest.mark.slow])
+        for route in routes
+        for dtype in dtypes
+    ]
+    cases += [
+        pytest.param(f"mosaic_gpu {schedule}", "bfloat16", marks=[pytest.mark.kernel, *kernel])
+        for schedule in ("fast", "lean")
+    ]
+    return pytest.mark.parametrize(("route", "dtype"), cases, indirect=["route"])
 
 
 def f32(x):
@@ -145,14 +159,24 @@ def running_kernels():
     return mosaic_gpu.force_gpu_interpret_mode()
 
 
-def kernel_loss(*args, **options):
-    """`plain_loss` by the kernel. Skips a test on input that the kernel is documented to refuse."""
+def kernel_loss(logits, labels, **options):
+    """`plain_loss` by the kernel, or by XLA for input that the kernel is documented to refuse.
+
+    A refusal of any other input fails the test.
+    """
     try:
-        return plain_loss(*args, implementation="mosaic_gpu", **options)
+        return plain_loss(logits, labels, implementation="mosaic_gpu", **options)
     except ValueError as error:
-        if refusal := re.search("not soft labels|but not both|got float64", str(error)):
-            pytest.skip(f"the kernel refuses: {refusal[0]}")
-        raise
+        smoothing = options.get("label_smoothing", 0)
+        smooths = isinstance(smoothing, jax.core.Tracer) or smoothing
+        documented = {
+            "not soft labels": np.shape(labels) == np.shape(logits),
+            "but not both": smooths and options.get("class_weights") is not None,
+            "got float64": jnp.asarray(logits).dtype == np.float64,
+        }
+        if not any(applies and reason in str(error) for reason, applies in documented.items()):
+            raise
+    return plain_loss(logits, labels, implementation="xla", **options)
 
 
 def options_for(loss, options, spare="class_weights"):

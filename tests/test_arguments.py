@@ -10,6 +10,8 @@ import jaxloss
 from tests import oracle
 from tests.helpers import close, cpu_mesh, f32, problem
 
+pytestmark = pytest.mark.every_jax
+
 X, Y = problem((4, 3))
 
 

@@ -16,9 +16,12 @@ from bench.cases import Case, Target
 from bench.harness import Contest, Runner, jax_runner, measure
 from bench.report import judge
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.oldest_jax
 def test_a_whole_run(tmp_path, monkeypatch, capsys):
     for module in (dense, head, ragged):
         monkeypatch.setattr(module, "installed", lambda name: name == "optax")
@@ -123,6 +126,7 @@ def test_the_accuracy_reference_against_mpmath():
         assert mpmath.almosteq(gradient[labels[-1]], p - 1, 1e-13, 0)
 
 
+@pytest.mark.oldest_jax
 def test_the_scaling_report(capsys):
     scale.main(["--size", "tiny"])
     assert len(re.findall(r"^\| .* \| [\d.]+x \|", capsys.readouterr().out, re.MULTILINE)) == 10

@@ -10,7 +10,9 @@ import pytest
 
 import jaxloss
 from jaxloss.demo.text import default_text, tokenise
-from tests.helpers import close, cpu_mesh, running_kernels
+from tests.helpers import close, cpu_mesh
+
+pytestmark = pytest.mark.slow
 
 STEPS, BATCH, WIDTH, CLASSES = 200, 64, 16, 250
 
@@ -72,7 +74,6 @@ PATHS = {
     "fast": lambda: functools.partial(jaxloss.linear_cross_entropy, chunk_size=24),
     "lean": lambda: functools.partial(jaxloss.linear_cross_entropy, chunk_size=24, schedule="lean"),
 }
-on_a_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="too long for the interpreter")
 types = pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 2.0**-8)])
 
 
@@ -82,17 +83,17 @@ def test_each_step(path, dtype, bound):
     close(curve(PATHS[path](), dtype), reference(), bound, 0)
 
 
-@on_a_gpu
+@pytest.mark.gpu  # Too long for the interpreter.
+@pytest.mark.kernel
 @types
 def test_each_step_by_the_kernel(dtype, bound):
-    with running_kernels():
-        loss = on_logits(jaxloss.cross_entropy, implementation="mosaic_gpu")
-        close(curve(loss, dtype), reference(), bound, 0)
+    loss = on_logits(jaxloss.cross_entropy, implementation="mosaic_gpu")
+    close(curve(loss, dtype), reference(), bound, 0)
 
 
-@on_a_gpu
+@pytest.mark.gpu  # Too long for the interpreter.
+@pytest.mark.kernel
 @pytest.mark.parametrize("path", ["fast", "lean"])
 def test_each_step_by_the_heads_kernel(path):
-    with running_kernels():
-        loss = functools.partial(PATHS[path](), implementation="mosaic_gpu")
-        close(curve(loss, "bfloat16"), reference(), 2.0**-8, 0)
+    loss = functools.partial(PATHS[path](), implementation="mosaic_gpu")
+    close(curve(loss, "bfloat16"), reference(), 2.0**-8, 0)

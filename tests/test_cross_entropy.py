@@ -11,6 +11,7 @@ import jaxloss
 from tests import oracle
 from tests.helpers import (
     INF,
+    KERNEL_PARAM,
     NAN,
     close,
     every_option,
@@ -18,11 +19,14 @@ from tests.helpers import (
     loss_and_gradient,
     options_for,
     problem,
+    slow,
 )
 
 label_kinds = pytest.mark.parametrize("soft", [False, True], ids=["hard", "soft"])
 # The other routes run the maths of one of these.
-each_formulation = pytest.mark.parametrize("loss", ["xla", "sweep", "mosaic_gpu"], indirect=True)
+each_formulation = pytest.mark.parametrize(
+    "loss", ["xla", *slow("sweep"), KERNEL_PARAM], indirect=True
+)
 
 
 def check(loss, x, labels, **options):

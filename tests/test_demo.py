@@ -24,6 +24,8 @@ def demo(*arguments):
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
 
 
+@pytest.mark.slow
+@pytest.mark.oldest_jax
 def test_training_lowers_perplexity_and_matches_optax():
     run = demo("--steps", 15)
     assert run.returncode == 0, run.stderr

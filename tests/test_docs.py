@@ -10,6 +10,8 @@ import pytest
 
 from tests.helpers import PUBLIC_MODULES
 
+pytestmark = pytest.mark.every_jax
+
 ROOT = Path(__file__).parent.parent
 EXAMPLES = {
     page.stem: "\n".join(found)
@@ -34,6 +36,8 @@ def test_the_reference_has_every_public_name_with_an_example():
     assert [name for name, value in public.items() if ">>>" not in value.__doc__] == []
 
 
+@pytest.mark.slow
+@pytest.mark.oldest_jax
 def test_the_sharding_table_is_what_compiles():
     command = [sys.executable, "-m", "bench.sharding"]
     table = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout

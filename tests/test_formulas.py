@@ -18,7 +18,7 @@ from jaxloss._drivers.dense.one_pass import loss_on_logits
 from jaxloss._drivers.head import losses
 from jaxloss._drivers.head.run import run_head
 from jaxloss._math.objectives import Formula
-from tests.helpers import close, cpu_mesh, f32, gpu_formulation, near, running_kernels
+from tests.helpers import KERNEL_PARAM, close, cpu_mesh, f32, gpu_formulation, near, slow
 
 FORMULAS = {
     # Its gradient is cubic in 1 - p, so an inexact `log1p` or `expm1` ruins it on confident rows.
@@ -72,7 +72,7 @@ def on_head(name, hidden, weight, **options):
 
 
 @every_formula
-@pytest.mark.parametrize("route", ["xla", "autodiff", "sweep", "shard_map"])
+@pytest.mark.parametrize("route", ["xla", "shard_map", *slow("autodiff", "sweep")])
 def test_on_logits(name, route):
     def loss(x):
         if route != "shard_map":
@@ -84,9 +84,10 @@ def test_on_logits(name, route):
         check(name, jax.jit(jax.value_and_grad(loss))(logits_for(name)), 1e-4)
 
 
+@pytest.mark.kernel
 def test_the_kernel_on_logits_leaves_the_formula_to_xla(caplog):
     step = jax.jit(jax.value_and_grad(lambda x: on_logits("focal", x, implementation="mosaic_gpu")))
-    with running_kernels(), caplog.at_level(logging.DEBUG, "jaxloss"):
+    with caplog.at_level(logging.DEBUG, "jaxloss"):
         check("focal", step(logits_for("focal")), 1e-4)
     assert "one-pass gradient declined" in caplog.text and 'back end "mosaic_gpu"' in caplog.text
 
@@ -98,7 +99,8 @@ def test_the_kernel_on_logits_declines_the_entropy():
 
 @every_formula
 @pytest.mark.parametrize("schedule", ["fast", "lean"])
-@pytest.mark.parametrize("route", ["float32", "bfloat16", "split bfloat16", "mosaic_gpu"])
+@pytest.mark.parametrize("route", ["float32", "bfloat16", "split bfloat16", KERNEL_PARAM])
+@pytest.mark.slow
 def test_on_the_head(name, schedule, route):
     """The weight is the identity, so the hidden states are the logits and get their gradient."""
     dtype = jnp.float32 if route == "float32" else jnp.bfloat16
@@ -107,6 +109,5 @@ def test_on_the_head(name, schedule, route):
     if route.startswith("split"):
         options |= {"mesh": cpu_mesh((1, 2)), "vocab_axis_name": "model"}
     step = jax.value_and_grad(lambda x: on_head(name, x, jnp.eye(CLASSES, dtype=dtype), **options))
-    with running_kernels() if route == "mosaic_gpu" else contextlib.nullcontext():
-        got = jax.jit(step)(logits_for(name).astype(dtype))
+    got = jax.jit(step)(logits_for(name).astype(dtype))
     check(name, got, 1e-4 if route == "float32" else 2**-6)

@@ -10,6 +10,8 @@ import pytest
 
 import jaxloss
 
+pytestmark = pytest.mark.every_jax
+
 
 def run(script):
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -21,6 +21,7 @@ each_notebook = pytest.mark.parametrize(
 
 @pytest.mark.slow
 @each_notebook
+@pytest.mark.oldest_jax
 def test_notebook_runs(path, tmp_path, monkeypatch):
     for package in ("nbclient", "ipykernel", "matplotlib", *NEEDS[path.stem]):
         pytest.importorskip(package)

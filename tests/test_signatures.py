@@ -10,6 +10,8 @@ import pytest
 import jaxloss
 from tests.helpers import PUBLIC_MODULES
 
+pytestmark = pytest.mark.every_jax
+
 PINNED = dict(
     line.split(" ", 1)
     for line in Path(__file__).with_name("signatures.txt").read_text("utf-8").splitlines()

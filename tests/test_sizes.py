@@ -11,8 +11,10 @@ import jaxloss
 from tests.calls import NAMES, arguments, scalar
 from tests.helpers import close, plain_loss
 
+pytestmark = pytest.mark.slow
+
 ON_GPU = jax.default_backend() == "gpu"
-large = pytest.mark.skipif(not ON_GPU, reason="needs up to 50 GiB on a GPU")
+large = pytest.mark.gpu  # These take up to 50 GiB.
 BF16 = jnp.bfloat16
 
 

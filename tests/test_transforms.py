@@ -15,6 +15,8 @@ import jaxloss
 from tests.calls import BY_ROW, NAMES, arguments, call, scalar
 from tests.helpers import EXPLICIT, close, cpu_mesh, head_problem, near, place, problem
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0, "temperature": 2.0, "z_loss": 0.1}
 X, Y = problem((2, 70, 40))
 
@@ -96,6 +98,7 @@ def test_checkify_finds_no_fault_in_clean_input(name):
 
 
 @every_function
+@pytest.mark.every_jax
 def test_second_derivatives_through_nested_scans(name):
     """A product with the Hessian in all floating arguments, against differences of the gradient."""
     with jax.enable_x64(True):
@@ -245,7 +248,7 @@ def test_forward_mode_needs_autodiff():
         jax.jvp(lambda x: loss(x, "xla"), (X[0],), (X[1],))
 
 
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="a property of XLA's GPU fusion")
+@pytest.mark.gpu  # A property of XLA's GPU fusion.
 @pytest.mark.parametrize("options", [{}, OPTIONS | {"return_metrics": True}], ids=["plain", "all"])
 def test_no_temporary_of_the_logits_size(options):
     def loss(x, y):

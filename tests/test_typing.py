@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = [pytest.mark.slow, pytest.mark.oldest_jax]
+
 RESULTS = {
     "cross_entropy(x, x)": "Array",
     "cross_entropy(x, x, reduction='sum', return_metrics=True)": "tuple[Array, Metrics]",

@@ -76,6 +76,7 @@ def test_signatures(name):
 
 @pytest.mark.parametrize("axis", [-1, 1, (1, 2), (2, 0), (-1, -2), (0, 1, 2), (1,)], ids=str)
 @pytest.mark.parametrize("masked", [None, "rows", "classes"])
+@pytest.mark.slow
 def test_integer_labels(axis, masked):
     """A random `where` leaves out whole rows, and the labels' own classes too."""
     x, _ = problem(SHAPE)
@@ -87,6 +88,7 @@ def test_integer_labels(axis, masked):
 
 @pytest.mark.parametrize("axis", [-1, 0, (0, 1), (2, 0), None], ids=str)
 @pytest.mark.parametrize("masked", [None, "rows", "classes"])
+@pytest.mark.slow
 def test_soft_labels(axis, masked):
     x, y = problem(SHAPE, soft=True)
     rows = SHAPE if axis is None else tuple(np.delete(SHAPE, axis))
@@ -174,7 +176,11 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", [INTEGER, SOFT])
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize(
+    "transform",
+    [pytest.param(name, marks=[pytest.mark.every_jax] * ("scan" in name)) for name in TRANSFORMS],
+)
+@pytest.mark.slow
 def test_transforms(name, transform):
     x, y = problem((3, 5), soft=name == SOFT)
     got, want = (
@@ -186,6 +192,7 @@ def test_transforms(name, transform):
 
 @pytest.mark.parametrize("name", [INTEGER, SOFT])
 @pytest.mark.parametrize(("shape", "axis"), [((16, 1028), -1), ((2, 19, 8), 1)])
+@pytest.mark.slow
 def test_transforms_by_the_gpu_route(name, shape, axis):
     with gpu_formulation():
         agree(name, *problem(shape, axis, soft=name == SOFT), axis=axis)

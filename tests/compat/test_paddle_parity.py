@@ -17,9 +17,13 @@ from tests import oracle
 from tests.compat import paddle_worker
 from tests.helpers import close, cpu_mesh, f32, place, problem
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("paddle") is None, reason='needs pip install ".[parity]"'
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.oldest_jax,
+    pytest.mark.skipif(
+        importlib.util.find_spec("paddle") is None, reason='needs pip install ".[parity]"'
+    ),
+]
 REDUCTIONS = ("mean", "sum", "none")
 
 

@@ -8,6 +8,8 @@ import pytest
 import jaxloss
 from tests.helpers import INF, NAN, close, f32, head_problem, loss_and_gradient, near, problem
 
+pytestmark = [pytest.mark.slow, pytest.mark.oldest_jax]
+
 torch = pytest.importorskip("torch", reason='needs pip install ".[parity]"')
 F = torch.nn.functional
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from flax import linen as nn
 from flax import nnx
 
@@ -22,6 +23,7 @@ def test_parameters_serve_as_arrays_and_options():
         close(got, oracle.dense(x, y, temperature=2).loss)
 
 
+@pytest.mark.oldest_jax
 def test_the_training_step_and_its_largest_batch(capsys):
     training.main(["--size", "tiny"])
     assert "\n| jaxloss | " in capsys.readouterr().out

@@ -14,6 +14,8 @@ from tests import oracle
 from tests.flax.heads import LinenModel, linen_head, nnx_head
 from tests.helpers import AUTO, axis_types, close, compiled, cpu_mesh, head_problem, near, place
 
+pytestmark = pytest.mark.slow
+
 FEATURES, WIDTH, CLASSES = 16, 512, 500
 HIDDEN, TABLE, BIAS, LABELS = head_problem((4, 3), FEATURES, WIDTH, CLASSES)
 WANT = oracle.dense(HIDDEN @ TABLE.T, LABELS, num_classes=CLASSES)

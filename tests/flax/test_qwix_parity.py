@@ -15,7 +15,11 @@ from tests.helpers import close, near
 with warnings.catch_warnings(action="ignore"):
     qwix = pytest.importorskip("qwix")
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.oldest_jax,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
 TOKENS, LABELS = np.random.default_rng(0).integers(32, size=(2, 2, 6))
 
 

@@ -1,10 +1,8 @@
-import contextlib
-
 import jax
 import pytest
 
 from jaxloss._drivers.head import tiling
-from tests.helpers import ROUTES, running_kernels
+from tests.helpers import slow
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -16,10 +14,9 @@ def exact_products_and_narrow_strips():
         yield
 
 
-@pytest.fixture(params=ROUTES)
+@pytest.fixture(params=["fast", *slow("lean", "autodiff")])
 def route(request):
     """The keywords that pick one way to run the head. `typed_routes` adds the kernel's."""
     *kernel, name = request.param.split(" ")
     keywords = {"implementation" if name == "autodiff" else "schedule": name}
-    with running_kernels() if kernel else contextlib.nullcontext():
-        yield keywords | ({"implementation": "mosaic_gpu"} if kernel else {})
+    return keywords | ({"implementation": "mosaic_gpu"} if kernel else {})

@@ -12,6 +12,8 @@ import jaxloss
 from jaxloss._math.product import Matmuls
 from tests.helpers import compiled, head_problem
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("schedule", "wanted", "count"),

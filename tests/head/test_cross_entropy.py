@@ -19,7 +19,6 @@ from tests.helpers import (
     gpu_formulation,
     head_problem,
     near,
-    on_hopper,
     typed_routes,
 )
 
@@ -207,10 +206,8 @@ def test_per_token_cotangents(route, dtype):
     close(gradients[1], want, BOUNDS[dtype])
 
 
-@typed_routes(dtypes=["bfloat16"])
+@typed_routes(dtypes=["bfloat16"], kernel=[pytest.mark.gpu])  # Too long for the interpreter.
 def test_the_weights_gradient_is_summed_in_float32(route, dtype):
-    if by_kernel(route) and not on_hopper():
-        pytest.skip("too long for the interpreter")
     hidden, table = jnp.ones((4096, 1), dtype), jnp.zeros((2, 1), dtype)
     options = {"reduction": "sum", "chunk_size": 2, **route}
     value, gradients = with_gradients(hidden, table, np.zeros(4096, int), **options)

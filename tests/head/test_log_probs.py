@@ -8,10 +8,10 @@ import pytest
 
 import jaxloss
 from tests import oracle
-from tests.helpers import INF, NAN, close, f32, gpu_formulation, head_problem, near
+from tests.helpers import INF, NAN, close, f32, gpu_formulation, head_problem, near, slow
 
 
-@pytest.mark.parametrize("way", ["xla", "gpu", "autodiff"])
+@pytest.mark.parametrize("way", ["xla", "gpu", *slow("autodiff")])
 @pytest.mark.parametrize("softcap", [None, 4.0])
 def test_values_and_gradients(way, softcap):
     hidden, table, bias, labels = head_problem((2, 3), 3, 2111, 2100)

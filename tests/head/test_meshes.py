@@ -27,6 +27,8 @@ from tests.helpers import (
     place,
 )
 
+pytestmark = pytest.mark.slow
+
 BATCH, FEATURES, CLASSES, CHUNK = (8, 12), 16, 512, 4
 NAMES = {"vocab_axis_name": "model", "batch_axis_name": "data"}
 # The mesh, the layouts of the hidden states and of the table, and the names to pass with mesh=.

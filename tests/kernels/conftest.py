@@ -2,13 +2,6 @@ import jax
 import pytest
 
 from jaxloss._backends import choice
-from tests.helpers import running_kernels
-
-
-@pytest.fixture
-def kernels():
-    with running_kernels():
-        yield
 
 
 @pytest.fixture

@@ -15,8 +15,10 @@ from jax.sharding import PartitionSpec as P
 import jaxloss
 from jaxloss._backends import choice
 from tests import oracle
-from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, on_hopper, place, problem
+from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, place, problem
 from tests.kernels.test_dense import BF16, F32, LARGE_SHAPES, SHAPES
+
+pytestmark = pytest.mark.slow
 
 KERNEL = {"implementation": "mosaic_gpu"}
 OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0, "temperature": 2.0, "z_loss": 0.1}
@@ -157,12 +159,14 @@ def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
         loss(np.ones((2, 3)), [0, 1])
 
 
-@pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")
+@pytest.mark.gpu
+@pytest.mark.kernel
 def test_a_real_gpu_is_recognised():
     assert choice.gpu_generations() == {"9.0"}
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "sequence_softmax"])
+@pytest.mark.every_jax
 def test_second_derivatives_trace_through_nested_scans(name):
     """Also where no interpreter can run the kernel."""
 

@@ -10,10 +10,10 @@ from jax import lax
 
 import jaxloss
 from tests import oracle
-from tests.helpers import INF, NAN, close, every_option, f32, near, on_hopper, problem
+from tests.helpers import INF, NAN, close, every_option, f32, near, problem
 
-pytestmark = pytest.mark.usefixtures("kernels")
-hopper_only = pytest.mark.skipif(not on_hopper(), reason="too large for the interpreter")
+pytestmark = pytest.mark.kernel
+hopper_only = pytest.mark.gpu  # Too large for the interpreter.
 
 loss = functools.partial(jaxloss.cross_entropy, axis=1, implementation="mosaic_gpu")
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32

@@ -26,11 +26,11 @@ from tests.helpers import (
 )
 from tests.kernels.test_meshes import mesh_of
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.kernel
 
 BF16, KERNEL = jnp.bfloat16, {"implementation": "mosaic_gpu"}
 schedules = pytest.mark.parametrize("schedule", ["fast", "lean"])
-large = pytest.mark.skipif(not on_hopper(), reason="too large for the interpreter")
+large = pytest.mark.gpu  # Too large for the interpreter.
 
 
 @pytest.mark.parametrize("layout", ["vh", "hv"])

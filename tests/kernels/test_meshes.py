@@ -11,7 +11,7 @@ import jaxloss
 from tests import oracle
 from tests.helpers import AUTO, EXPLICIT, close, every_option, place, problem
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.kernel
 
 KERNEL = {"implementation": "mosaic_gpu"}
 X, LABELS = problem((4, 160), classes=70)

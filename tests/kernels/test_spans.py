@@ -13,7 +13,7 @@ from tests import oracle
 from tests.helpers import INF, NAN, close, f32, near
 from tests.test_segment import normal, with_vjp
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.kernel
 
 softmax = functools.partial(jaxloss.sequence_softmax, implementation="mosaic_gpu")
 SPANS = 12

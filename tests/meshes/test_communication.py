@@ -13,6 +13,8 @@ import jaxloss
 from bench.programs import Collective, bytes_held, collectives
 from tests.helpers import AUTO, EXPLICIT, axis_types, compiled, cpu_mesh, gpu_formulation
 
+pytestmark = pytest.mark.slow
+
 ROWS, CLASSES = 64, 4096
 OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.1, "softcap": 9.0, "temperature": 2.0}
 OPTIONS |= {"num_classes": 4000, "class_weights": np.arange(4000.0)}

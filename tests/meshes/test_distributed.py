@@ -16,6 +16,8 @@ import jaxloss
 from tests.helpers import close, problem
 from tests.meshes import distributed_worker
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -10,6 +10,8 @@ import jaxloss
 from tests.calls import NAMES
 from tests.helpers import AUTO, EXPLICIT
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0, "temperature": 2.0, "z_loss": 0.1}
 # Each takes floats and an integer for each row.
 CALLS = {

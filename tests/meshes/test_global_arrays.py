@@ -34,6 +34,8 @@ from tests.helpers import (
     problem,
 )
 
+pytestmark = pytest.mark.slow
+
 styles = pytest.mark.parametrize("style", ["plain", "sharded"])
 
 

@@ -13,6 +13,8 @@ from bench.programs import collectives
 from tests import oracle
 from tests.helpers import AUTO, EXPLICIT, close, compiled, cpu_mesh, f32, in_context, place
 
+pytestmark = pytest.mark.slow
+
 # 1000 entries are no whole number of blocks on any shard, and the last shard holds only padding.
 LENGTHS = np.array([3, 0, 122, 500, 0, 125, 1, 60])
 SORTED = np.repeat(np.arange(9), [*LENGTHS, 1000 - LENGTHS.sum()])

@@ -22,6 +22,8 @@ from tests.helpers import (
     problem,
 )
 
+pytestmark = pytest.mark.slow
+
 NAMES = {"vocab_axis_name": "model", "batch_axis_name": "data"}
 SPLIT = P("data", "model")
 

@@ -17,7 +17,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from tests.helpers import cpu_mesh, near, on_hopper, running_kernels
+from tests.helpers import cpu_mesh, near, on_hopper
 from tests.programs.calls import FLOATS, FUNCTIONS, SPLIT, draw_arrays, draw_call, takes
 
 LONG = hypothesis.settings.get_current_profile_name() == "long"
@@ -163,9 +163,9 @@ def test_a_drawn_program(seed):
     check_program(seed, FUNCTIONS, ("float32", "float32", "bfloat16"), binders)
 
 
-@pytest.mark.parametrize("seed", range(30 if LONG else 3), ids="mosaic_gpu-{}".format)
+@pytest.mark.parametrize("seed", range(30 if LONG else 3))
+@pytest.mark.kernel
 def test_a_drawn_program_with_kernels(seed):
     """The interpreter would take minutes over the head's kernel."""
     names = WITH_KERNELS if on_hopper() else ("cross_entropy",)
-    with running_kernels():
-        check_program(seed, names, ("bfloat16",), (None, "vmap", None), implementation="mosaic_gpu")
+    check_program(seed, names, ("bfloat16",), (None, "vmap", None), implementation="mosaic_gpu")

@@ -13,6 +13,8 @@ import jaxloss
 from tests.helpers import AUTO, EXPLICIT, cpu_mesh, head_problem, near
 from tests.programs.test_drawn import AXIS, ON_DEVICES, on_shards
 
+pytestmark = pytest.mark.slow
+
 HIDDEN, TABLE, BIAS, LABELS = head_problem((8,), 5, 12)
 FLOATS = {
     "hidden": HIDDEN,

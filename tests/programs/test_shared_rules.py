@@ -13,7 +13,7 @@ from jax import lax
 import jaxloss
 from jaxloss._backends import choice
 from tests.calls import NAMES, arguments, scalar
-from tests.helpers import head_problem, near, running_kernels
+from tests.helpers import KERNEL_PARAM, head_problem, near
 
 HIDDEN, TABLE, _, LABELS = head_problem((6,), 4, 10)
 TEACHER = head_problem((6,), 4, 10, seed=1)[:2]
@@ -81,7 +81,7 @@ def test_calls_that_freeze_different_inputs(name, mapped):
 
 
 @pytest.mark.parametrize("mapped", [False, True], ids=["plain", "vmap"])
-@pytest.mark.parametrize("route", ["beside a GPU", "mosaic_gpu"])
+@pytest.mark.parametrize("route", ["beside a GPU", KERNEL_PARAM])
 def test_the_one_pass_rule_in_a_shared_jit(route, mapped, monkeypatch):
     """On a host with a GPU, large logits take that rule even if they lie on the CPU."""
     monkeypatch.setattr(choice, "gpu_generations", lambda: {"9.0"})
@@ -98,12 +98,13 @@ def test_the_one_pass_rule_in_a_shared_jit(route, mapped, monkeypatch):
         function = jax.jit(jax.vmap(call, (0, None)) if mapped else call)
         return in_turn(function, x if mapped else x[0], weights)
 
-    with running_kernels() if named else jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(None if named else jax.devices("cpu")[0]):
         jax.tree.map(near, gradients(route if named else None), gradients("autodiff"))
     jax.clear_caches()
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_grad_of_vmap_with_shared_labels(name):
     """A rule and its primal must map the same results, also those that only the labels decide."""
     floats, others = arguments(name, rows=6)

@@ -14,7 +14,7 @@ from tests.properties.checks import Data, Split, seeds
 from tests.properties.dense import dense_calls
 from tests.properties.head import head_calls
 
-pytestmark = pytest.mark.filterwarnings("ignore:jaxloss.* over a single class")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:jaxloss.* over a single class")]
 KINDS = ("logits", "log_probs", "probs")
 WAYS = st.sampled_from(["shard_map", "arrays", "mesh"])
 

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import gpu_formulation, running_kernels
+from tests.helpers import gpu_formulation
 from tests.properties import checks
 from tests.properties.dense import dense_calls
 from tests.properties.head import head_calls
 from tests.properties.ragged import ragged_calls
 
-pytestmark = pytest.mark.filterwarnings("ignore:jaxloss.* over a single class")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:jaxloss.* over a single class")]
 LIKELIHOODS, WAYS = ("probs", "log_probs"), ("none", "arrays", "mesh", "shard_map")
 implementations = st.sampled_from([None, "xla", "autodiff"])
 
@@ -30,21 +30,24 @@ CALLS = {
     **{f"likelihoods, {way}": dense_calls(way, kinds=LIKELIHOODS) for way in WAYS if way != "mesh"},
     **{f"ragged, {way}": ragged_calls(way) for way in WAYS if way != "mesh"},
     "sweep": st.sampled_from(WAYS).flatmap(dense_calls) | dense_calls(kinds=LIKELIHOODS),
-    "mosaic_gpu, logits": dense_calls(implementation="mosaic_gpu"),
-    "mosaic_gpu, ragged": ragged_calls(implementation="mosaic_gpu"),
-    "mosaic_gpu, head": head_calls(names=("linear_cross_entropy", "linear_log_probs"), kernel=True),
+}
+KERNEL_CALLS = {
+    "kernel, logits": dense_calls(implementation="mosaic_gpu"),
+    "kernel, ragged": ragged_calls(implementation="mosaic_gpu"),
+    "kernel, head": head_calls(names=("linear_cross_entropy", "linear_log_probs"), kernel=True),
 }
 
 
-@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize(
+    "family", [*CALLS, *(pytest.param(name, marks=pytest.mark.kernel) for name in KERNEL_CALLS)]
+)
 def test_drawn_calls(family):
-    @given(CALLS[family], checks.seeds)
+    @given((CALLS | KERNEL_CALLS)[family], checks.seeds)
     def check(call, seed):
         run, bound = call.program(), checks.bound_for(call.dtype)
         for data in map(call.data, range(seed, seed + 4)):
             products = getattr(call, "product_bound", 0)
             checks.against_the_oracle(run(data), call.reference, data, bound, products)
 
-    contexts = {"sweep": gpu_formulation, "mosaic_gpu": running_kernels}
-    with contexts.get(family.partition(",")[0], contextlib.nullcontext)():
+    with gpu_formulation() if family == "sweep" else contextlib.nullcontext():
         check()

@@ -1,10 +1,12 @@
-"""Draws a stored run as a chart of each contestant's time over the floor."""
+"""Draws stored runs as one chart of jaxloss's time over that of the fastest peer."""
 
 import argparse
+import collections
 import json
 from pathlib import Path
 
-from bench.harness import FLOOR, PORTABLE
+from bench.harness import FLOOR
+from bench.ragged import COPIES
 from bench.report import Record, check_format
 from jaxloss._extras import require
 
@@ -13,67 +15,72 @@ require("bench.chart", "dev", "matplotlib")
 import matplotlib  # noqa: E402
 from matplotlib.figure import Figure  # noqa: E402
 
-_PEERS = (
-    "optax",
-    "jax.numpy",
-    "jax.ops",
-    "torch",
-    "torch.compile",
-    "Liger",
-    "PyG index",
-    "PyG ptr",
-)
-_SUITES = {"wide": "cross entropy", "few": "cross entropy", "ragged": "sequence softmax"}
-_SERIES = {
-    "jaxloss": "#0b6fb8",
-    'jaxloss, implementation="xla"': "#93c4e6",
-    "fastest peer": "#b0b0b0",
+# A case goes by the first key with which its suite and name begin.
+_KINDS = {
+    "wide": "class indices, wide rows",
+    "alone": "the same, no gradient",
+    "few": "class indices, few classes",
+    "other soft labels": "soft labels",
+    "other probabilities, soft": "probabilities, soft labels",
+    "other": "nll_loss and probabilities",
+    "ragged": "softmax over segments",
+    "head, no gradient": "fused head, no gradient",
+    "head": "fused head",
 }
+_FASTER, _SLOWER = "#0b6fb8", "#d1495b"
 
 
-def bars(case: Record) -> list[tuple[float, str]]:
-    """The ratio and the label of each series. Empty if the case lacks one of them."""
+def ratio(case: Record) -> float | None:
+    """jaxloss's time over the fastest peer's, or None if the case lacks either."""
     times = {name: r["median_ms"] for name, r in case["results"].items() if "median_ms" in r}
-    peer = min(times.keys() & _PEERS, key=times.__getitem__, default=None)
-    if case["suite"] not in _SUITES or peer is None or not {"jaxloss", PORTABLE} <= times.keys():
-        return []
-    ratios = [times[name] / times[FLOOR] for name in ("jaxloss", PORTABLE, peer)]
-    return [(r, f"{r:.2f}x{note}") for r, note in zip(ratios, ("", "", f" {peer}"), strict=True)]
+    peers = [ms for name, ms in times.items() if not name.startswith(("jaxloss", FLOOR, COPIES))]
+    return times["jaxloss"] / min(peers) if peers and "jaxloss" in times else None
 
 
-def draw(run: Record) -> Figure:
-    check_format(run)
-    cases = [case for case in run["cases"] if bars(case)]
-    if not cases:
-        raise ValueError("no case in this run has both implementations and a peer; use a GPU run")
-    figure = Figure(figsize=(8, 0.62 * len(cases) + 1), layout="constrained")
-    axes, longest = figure.subplots(), 7
-    for place, (name, colour) in enumerate(_SERIES.items()):
-        ratios, labels = zip(*(bars(case)[place] for case in cases), strict=True)
-        rows = [row + 0.27 * (place - 1) for row in range(len(cases))]
-        drawn = axes.barh(rows, [min(r, longest) for r in ratios], 0.27, color=colour, label=name)
-        cut = [
-            f"... {text}" if r > longest else text for r, text in zip(ratios, labels, strict=True)
-        ]
-        axes.bar_label(drawn, cut, padding=3, fontsize=8)
-    names = [f"{_SUITES[case['suite']]}\n{case['name']}" for case in cases]
-    axes.set_yticks(range(len(cases)), names, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.6)
-    axes.set(xlim=(0, longest + 2), ylim=(len(cases) - 0.5, -0.5), xticks=range(longest + 1))
-    axes.set_xlabel(f"Value and gradient, time / floor, on one {run['device']}")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False, fontsize=9)
+def draw(*runs: Record) -> Figure:
+    panels: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
+    for run in runs:
+        check_format(run)
+        for case in run["cases"]:
+            if (found := ratio(case)) is not None:
+                label = f"{case['suite']} {case['name']}"
+                kind = next(kind for start, kind in _KINDS.items() if label.startswith(start))
+                panel = panels[f"{run['device']}\nJAX {run['versions']['jax']}"]
+                panel.setdefault(kind, []).append(found)
+    if not panels:
+        raise ValueError("no case in these runs timed both jaxloss and a peer")
+
+    kinds = [kind for kind in _KINDS.values() if any(kind in panel for panel in panels.values())]
+    figure = Figure(figsize=(2 + 2.6 * len(panels), 1.2 + 0.3 * len(kinds)), layout="constrained")
+    grid = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)
+    for axes, (title, panel) in zip(grid[0], panels.items(), strict=True):
+        for kind, ratios in panel.items():
+            colours = [_SLOWER if each > 1 else _FASTER for each in ratios]
+            axes.scatter(ratios, [kinds.index(kind)] * len(ratios), 24, colours, alpha=0.75)
+        axes.axvline(1, color="black", linewidth=0.6)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks([1 / 16, 1 / 4, 1, 4], ["1/16", "1/4", "1", "4"])
+        axes.set_yticks(range(len(kinds)), kinds, fontsize=9)
+        axes.set_ylim(len(kinds) - 0.5, -0.5)
+        axes.set_title(title, fontsize=9)
+        axes.grid(axis="y", linewidth=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    text = (
+        "jaxloss's time / the fastest peer's. One dot for each shape; red where jaxloss is slower."
+    )
+    figure.supxlabel(text, fontsize=9)
     return figure
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
-    parser.add_argument("run", type=Path, help="the JSON from python -m bench")
+    parser.add_argument("runs", type=Path, nargs="+", help="the JSON from python -m bench")
     parser.add_argument("chart", type=Path, help="the output: .svg or .png")
     args = parser.parse_args(argv)
-    # Text stays text, and the same run gives the same file.
+    runs = (json.loads(path.read_text()) for path in args.runs)
+    # Text stays text, and the same runs give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxloss"}):
-        draw(json.loads(args.run.read_text())).savefig(args.chart, metadata={"Date": None})
+        draw(*runs).savefig(args.chart, metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def _aligned(weight: Array) -> Array:
     return jnp.pad(weight, ((0, -weight.shape[0] % _ALIGNMENT), (0, 0)))
 
 
-def _three_products(hidden: Array, weight: Array) -> tuple[Array, Array]:
+def _three_matmuls(hidden: Array, weight: Array) -> tuple[Array, Array]:
     logits = lax.optimization_barrier(hidden @ weight.T)
     return logits @ weight, logits.T @ hidden
 
@@ -147,7 +147,7 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
 
     reference = jax.jit(jax.value_and_grad(_plain, (0, 1)))
     value, (of_hidden, of_weight) = expected = reference(*inputs)
-    entrants: Any = {FLOOR: (partial(jax_runner, _three_products, hidden, _aligned(weight)), None)}
+    entrants: Any = {FLOOR: (partial(jax_runner, _three_matmuls, hidden, _aligned(weight)), None)}
     entrants |= {name: (build, expected) for name, build in builders.items()}
     entrants[HALF] = partial(default, *halved), reference(*halved)
     entrants[TENFOLD] = (

@@ -25,7 +25,7 @@ from bench.harness import (
 # Past this length, the plain recipe can take a GPU seconds for each call.
 _LONGEST_PLAIN = 8
 # XLA may run the floor as two kernels that each read both inputs. This reads each once.
-_COPIES = "two copies"
+COPIES = "two copies"
 
 
 def _reference(x: Array, cotangent: Array, ids: np.ndarray, count: int) -> tuple[Array, Array]:
@@ -85,7 +85,7 @@ def _contest(
 
     expected = _reference(x, cotangent, ids, count)
     entrants: Any = {FLOOR: (partial(jax_runner, lambda a, b: (a + b, a * b), x, cotangent), None)}
-    entrants[_COPIES] = partial(jax_runner, lambda a, b: (a + 1, b + 1), x, cotangent), None
+    entrants[COPIES] = partial(jax_runner, lambda a, b: (a + 1, b + 1), x, cotangent), None
     entrants |= {name: (build, expected) for name, build in builders.items()}
     return Contest(x.nbytes, 1e-4, entrants)
 

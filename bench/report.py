@@ -37,12 +37,16 @@ def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
     return [{"what": w, "ratio": r, "limit": limit, "met": r <= limit} for w, r, limit in verdicts]
 
 
+def spread(result: Record) -> float:
+    """Half the range of the times over the rounds, relative to their median."""
+    return (result["max_ms"] - result["min_ms"]) / 2 / result["median_ms"]
+
+
 def _cell(result: Record | None) -> str:
     if result is None or result["status"] != "ok":
         return "" if result is None else result["status"]
     median = result["median_ms"]
-    spread = (result["max_ms"] - result["min_ms"]) / 2 / median
-    text = f"{median:.{2 if median < 100 else 0}f} ±{spread:.0%}"
+    text = f"{median:.{2 if median < 100 else 0}f} ±{spread(result):.0%}"
     memory = result["temporary_bytes"]
     return text if memory is None else f"{text} [{memory / 2**20:.0f}]"
 

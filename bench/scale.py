@@ -104,7 +104,7 @@ def main(arguments: list[str] | None = None) -> None:
         mib = " | ".join(f"{record['temporary_bytes'] / 2**20:.0f}" for record in records)
         print(f"| {name} | {ms:.2f} | {longer / ms:.1f}x | {mib} |")
 
-    # One chunk size, so that all three find their matrix products already tuned.
+    # One chunk size, so that all three find their matmuls already tuned.
     chunk = rows // 8
     _, few, many = (
         _seconds_to_compile(_head(chunk * count, classes, chunk_size=chunk))

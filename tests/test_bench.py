@@ -11,7 +11,7 @@ import mpmath
 import pytest
 
 from bench import __main__ as cli
-from bench import accuracy, dense, dispatch, harness, head, ragged, scale
+from bench import accuracy, dense, dispatch, harness, head, ragged, scale, tables
 from bench.cases import Case, Target
 from bench.harness import Contest, Runner, jax_runner, measure
 from bench.report import judge
@@ -88,22 +88,29 @@ def test_targets_compare_with_the_best_peer_that_ran():
     assert verdicts == [{"what": "jaxloss / b", "ratio": 1.5, "limit": 1, "met": False}]
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("bench/results/*.json")), ids=lambda p: p.name)
-def test_published_tables_are_the_stored_runs(path, capsys):
-    cli.main(["--show", str(path)])
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    assert rows
-    assert set(rows) <= set((ROOT / "docs/performance.md").read_text("utf-8").splitlines())
+def test_published_tables_are_the_stored_runs():
+    page = tables.PAGE.read_text("utf-8")
+    assert tables.filled(page) == page
+    assert tables.filled(page.replace("| floor |", "| ceiling |")) == page
 
 
-def test_the_published_chart_is_the_stored_run(tmp_path):
+def test_the_published_chart_is_the_stored_runs(tmp_path):
     chart = pytest.importorskip("bench.chart", exc_type=ModuleNotFoundError)
-    chart.main([str(ROOT / "bench/results/h100.json"), str(tmp_path / "chart.svg")])
+    runs = sorted(ROOT.glob("bench/results/*.json"), reverse=True)
+    chart.main([*map(str, runs), str(tmp_path / "chart.svg")])
+    # The labels, and the colour of each dot. Positions depend on the version of matplotlib.
     drawn, published = (
-        re.findall(r">([^<>]+)</text>", path.read_text("utf-8"))
-        for path in (tmp_path / "chart.svg", ROOT / "docs/h100.svg")
+        re.findall(r">[^<>]+</text>|fill: #(?:0b6fb8|d1495b)", path.read_text("utf-8"))
+        for path in (tmp_path / "chart.svg", ROOT / "docs/peers.svg")
     )
-    assert len(drawn) > 30 and drawn == published
+    assert len(drawn) > 50 and drawn == published
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("bench/results/*.json")), ids=lambda p: p.name)
+@pytest.mark.every_jax
+def test_a_stored_run_can_be_shown(path, capsys):
+    assert cli.main(["--show", str(path)]) == 0
+    assert "| floor |" in capsys.readouterr().out
 
 
 def test_the_accuracy_goal_is_met(monkeypatch, capsys):

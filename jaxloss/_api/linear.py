@@ -78,21 +78,21 @@ def linear_cross_entropy(
 ) -> Any:
     """`cross_entropy(hidden @ weight + bias, labels)`, a chunk of tokens at a time.
 
-    Ignored tokens are skipped, and so are the products for gradients that nobody asks for.
+    Ignored tokens are skipped, and so are the matmuls for gradients that nobody asks for.
 
     Args:
-        hidden: `[..., H]`. If it is bfloat16 or float16, the matrix products take that type,
+        hidden: `[..., H]`. If it is bfloat16 or float16, the matmuls take that type,
             and `weight` is cast to it.
         weight: `[H, V]` or `[V, H]`. Its gradient is summed in float32.
         labels: Integer class indices, shaped like `hidden` without its last dimension.
         bias: `[V]`.
         layout: `"hv"` for a Dense kernel, `"vh"` for an embedding table. Needed only if
             `weight` is square.
-        chunk_size: The tokens in a chunk on each device. None picks by the sizes.
+        chunk_size: The tokens in a chunk on each device. None chooses it from the sizes.
         schedule: `"fast"`, which None picks, forms the gradients in the forward pass: three
-            matrix products. `"lean"` forms the logits again in the backward pass: four products
-            and the least memory. Results for each token always take `"lean"`.
-        precision: That of the matrix products, as in `jax.lax.dot_general`. None takes the
+            matmuls. `"lean"` forms the logits again in the backward pass: four matmuls
+            and the least memory. A call that returns a value for each token always takes `"lean"`.
+        precision: That of the matmuls, as in `jax.lax.dot_general`. None takes the
             `jax.default_matmul_precision` in force at this call, for the backward pass too.
         preferred_element_type: The type of the logits. None is float32, a narrower type rounds
             them, and float64 needs x64.

@@ -97,7 +97,7 @@ class Trainer:
         """Relative differences in the first step's loss and gradients from optax on one device."""
         batch = next(self._batches())
         alone = jax.device_put(self.params, jax.devices()[0])
-        # An accelerator's default matrix products would hide the loss behind their own rounding.
+        # An accelerator's default matmul precision would hide the loss behind its rounding.
         with jax.default_matmul_precision("highest"):
             both = jax.jit(jax.value_and_grad(self._loss, has_aux=True))
             (loss, _), gradients = jax.device_get(both(self.params, batch))

@@ -21,7 +21,7 @@ class Weight(NamedTuple):
     array: Any
     annotation: tuple[AxisName, ...] = ()  # The mesh axes of each dimension.
     mesh: Any = None  # If the annotation names one.
-    dtype: Any = None  # That of the products, if a tied table's module sets it.
+    dtype: Any = None  # That of the matmuls, if a tied table's module sets it.
     dot_general: Callable[..., Array] | None = None  # If the head was given one.
 
 

@@ -30,11 +30,11 @@ class CrossEntropyHead(Head, nnx.Module):
         tied: Whether to go without a kernel, and take an embedding table on each call. The table
             stays where it is in the checkpoint.
         use_bias: None gives a bias unless the head is tied.
-        dtype: The type of the matrix products. None takes that of a tied `Embed` module, or
+        dtype: The type of the matmuls. None takes that of a tied `Embed` module, or
             promotes the hidden states and the parameters, as Flax does. Logits, sums and the loss
             are at least float32.
         param_dtype: The type of the parameters.
-        precision: That of the matrix products.
+        precision: That of the matmuls.
         kernel_init: As in `nnx.Linear`, with or without `nnx.with_partitioning`.
         bias_init: Likewise.
         kernel_metadata: As in `nnx.Linear`, for instance `{"out_sharding": (None, "model")}`.

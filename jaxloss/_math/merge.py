@@ -134,7 +134,8 @@ def _target_cases(column: Any, sums: Any, leads: Any, scale: Array | None) -> An
 
     The block with the row's largest logit, where `leads` is true, keeps its target. The others fold
     theirs back into their sums. If several blocks tie, all must fold, but a tie shows only once the
-    terms are added up. So they hold the sums for both cases, and the column of a kept target.
+    terms are added up. So this returns the sums for one leader (`kept`) and for a tie (`folded`),
+    with the number of leaders and the leader's column, and `_with_one_target` chooses afterwards.
     """
     apart = (sums.sum_exp_others, sums.soft_sum, sums.mass)
     target = (

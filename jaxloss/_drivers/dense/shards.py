@@ -134,7 +134,8 @@ def _sealed(on_shard: Route, shards: Shards, vocab_axes: Axes) -> Route:
             return x if is_mapped else jnp.broadcast_to(x, (size, *x.shape))
 
         block = jax.tree.map(with_mapped_axis, block, batched[0])
-        # An Auto axis that was meant for the rows may split the mapped axis instead.
+        # An Auto axis that was named for the rows may really split the mapped axis. So all Auto
+        # axes but the vocabulary's are dropped from the layout, and left to the compiler.
         free = set(axes_of(mesh, AxisType.Auto)) - set(vocab_axes)
         mapped = shown_layout(block.values)[0]
         rest = (tuple(name for name in axes if name not in free) for axes in layout)

@@ -59,9 +59,9 @@ def fast(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
 
 def _arguments(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks, Any]:
     """The padded operands and masks, and the unpadded pair for `tiling.alone` if that is set."""
-    given = tiling.alone and lax.stop_gradient((operands, masks))
+    unpadded = tiling.alone and lax.stop_gradient((operands, masks))
     operands, masks = _align(tiling, operands, masks)
-    return refusing_forward_mode(operands), masks, given
+    return refusing_forward_mode(operands), masks, unpadded
 
 
 def _pass(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
@@ -78,10 +78,10 @@ def _pass(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
 
 
 def _evaluate(
-    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any
+    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, unpadded: Any
 ) -> Any:
-    """The outputs and aux, with no gradients. `given` is the unpadded pair from `_arguments`."""
-    return _pass(sizes, work, tiling.alone or tiling, *(given or (operands, masks)))[:2]
+    """The outputs and aux, with no gradients. `unpadded` comes from `_arguments`."""
+    return _pass(sizes, work, tiling.alone or tiling, *(unpadded or (operands, masks)))[:2]
 
 
 def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks]:
@@ -119,14 +119,16 @@ def _instantiate(cotangent: Any) -> Any:
 
 
 def _lean_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
-    operands, masks, given, wanted = _unwrap(*arguments)
-    outputs, aux = _evaluate(sizes, work, tiling, operands, masks, given)
+    operands, masks, unpadded, wanted = _unwrap(*arguments)
+    outputs, aux = _evaluate(sizes, work, tiling, operands, masks, unpadded)
 
     def in_strips(operands: Operands, masks: Masks, aux: Any) -> Any:
         found = run_pass(work, tiling, operands, masks, aux=aux)[0]
         return jax.tree.map(lambda x: x.sum(0, keepdims=True), found)
 
-    if given:  # Otherwise a second derivative would store the logits of the larger tiles.
+    if unpadded:
+        # The outputs came from the larger tiles of `tiling.alone`. A second derivative would store
+        # the logits of those, so it differentiates a pass in strips instead.
         outputs = borrow_derivative(outputs, in_strips, operands, masks, aux)
     return (outputs, aux), (operands, masks, save_flags(wanted, operands), aux)
 
@@ -147,9 +149,9 @@ _lean.defvjp(_lean_forward, _lean_backward, symbolic_zeros=True)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _fast(
-    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, given: Any
+    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, unpadded: Any
 ) -> Any:
-    outputs, aux = _evaluate(sizes, work, tiling, operands, masks, given)
+    outputs, aux = _evaluate(sizes, work, tiling, operands, masks, unpadded)
     return outputs.sum(), aux
 
 

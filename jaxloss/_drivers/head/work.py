@@ -95,7 +95,11 @@ class Loss(Work):
 
 @dataclasses.dataclass(frozen=True)
 class _ByKernel(Work):
-    """Runs `portable` with the kernel. XLA forms logits only for derivatives that it lacks."""
+    """Runs `portable` with the kernel.
+
+    XLA forms the logits only for derivatives that the kernel cannot give: second derivatives, the
+    temperature's, and those of "fast" with label smoothing.
+    """
 
     portable: Statistics | Loss
     kernel: HeadKernel

@@ -44,8 +44,13 @@ def save_wanted(wanted: Any, inputs: Any, result: Any) -> Any:
     An unwanted leaf gets a boolean scalar. An empty array would not do, because returning one from
     a `shard_map` can crash the compiler of JAX 0.11.2.
     """
-    # A scalar constant has no mesh, which a `vmap` over an Explicit axis needs to batch it.
-    absent = jax.tree.map(lambda x: place(jnp.zeros((), bool), (), mesh_of(x)), inputs)
+
+    def placeholder(x: Any) -> Any:
+        # A traced constant has no mesh, which a `vmap` over an Explicit axis needs to batch it.
+        zero = jnp.zeros((), bool)
+        return place(zero, (), mesh_of(x)) if isinstance(zero, jax.core.Tracer) else zero
+
+    absent = jax.tree.map(placeholder, inputs)
     return mapped_alike(filled(wanted, absent), result)
 
 

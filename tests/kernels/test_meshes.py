@@ -94,3 +94,12 @@ def test_sequences_on_each_shard():
         return jax.jit(mapped)(X.ravel())
 
     close(run("mosaic_gpu"), run("xla"))
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_an_eager_forward_pass_with_no_mesh_in_force(kind):
+    x, labels = problem((4, 256))
+    mesh = mesh_of(kind) if kind == EXPLICIT else jax.make_mesh((1,), ("data",), (kind,))
+    placed = place(mesh, x, "data")
+    loss = functools.partial(jaxloss.cross_entropy, labels=labels, implementation="mosaic_gpu")
+    close(jax.vjp(loss, placed)[0], oracle.dense(x, labels).loss)

@@ -1,7 +1,7 @@
 """Launch settings and thin, version-independent wrappers of Mosaic GPU for the kernels."""
 
-import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -15,7 +15,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 BLOCK, PART, GROUP = "jaxloss_block", "jaxloss_cluster", "jaxloss_warpgroup"
 
 _plgpu: Any = plgpu  # For names that JAX 0.10 lacks.
-_interpreter = threading.Lock()  # The interpreter's state is global to the process.
+# One thread runs all interpreted kernels, because the interpreter's state is global to the process.
+# That thread is also free of the caller's contexts, such as a mesh or the axis name of a `vmap`.
+_interpreter = ThreadPoolExecutor(1)
 
 
 def launch(
@@ -80,10 +82,10 @@ def interpret(function: Callable[..., Any]) -> Callable[..., Any]:
     program = jax.jit(function)
 
     def run(*arrays: Any) -> Any:
-        with _interpreter, jax.set_mesh(None), _plgpu.force_gpu_interpret_mode():
+        with _plgpu.force_gpu_interpret_mode():
             return jax.device_get(program(*jax.device_get(arrays)))
 
-    return run
+    return lambda *arrays: _interpreter.submit(run, *arrays).result()
 
 
 def block_index() -> Array:

@@ -17,7 +17,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from tests.helpers import cpu_mesh, near, on_hopper
+from tests.helpers import cpu_mesh, near
 from tests.programs.calls import FLOATS, FUNCTIONS, SPLIT, draw_arrays, draw_call, takes
 
 LONG = hypothesis.settings.get_current_profile_name() == "long"
@@ -166,6 +166,5 @@ def test_a_drawn_program(seed):
 @pytest.mark.parametrize("seed", range(30 if LONG else 3))
 @pytest.mark.kernel
 def test_a_drawn_program_with_kernels(seed):
-    """The interpreter would take minutes over the head's kernel."""
-    names = WITH_KERNELS if on_hopper() else ("cross_entropy",)
-    check_program(seed, names, ("bfloat16",), (None, "vmap", None), implementation="mosaic_gpu")
+    binders = (None, "vmap", None)
+    check_program(seed, WITH_KERNELS, ("bfloat16",), binders, implementation="mosaic_gpu")

@@ -49,7 +49,7 @@ def test_logits(logged):
 def test_the_head(logged):
     loss = functools.partial(logged, jaxloss.linear_cross_entropy, HEAD)
     assert loss().endswith('back end "mosaic_gpu", schedule "fast"\n')
-    assert 'schedule "lean", as results by token need' in loss(reduction="none")
+    assert 'schedule "lean", since each token has a result' in loss(reduction="none")
     assert "scaled-exponential one does not support smoothing" in loss(label_smoothing=0.1)
     text = loss(dtype=jnp.float32)
     assert 'back end "xla", schedule "fast"' in text and "takes bfloat16 hidden states" in text

@@ -174,7 +174,7 @@ def choose_for_head(
         schedule: Any = "unfused"
         details = ""
     elif lean or options.reduction == "none":
-        schedule, details = "lean", "" if lean else ", as results by token need"
+        schedule, details = "lean", "" if lean else ", since each token has a result"
     elif unscaled and options.implementation == MOSAIC_GPU:
         schedule, details = "lean", f', since the kernel of "fast" {unscaled}'
     else:

@@ -71,12 +71,8 @@ def objective(
         uniform = linear(sums.smoothing_mass, sums.smoothing_sum) / classes
         loss = times(1 - smoothing, nll) + times(smoothing, uniform)
     if z_loss is not None:
-        loss += times(
-            z_loss,
-            jnp.where(
-                all_masked, jnp.inf, (scaled(jnp.where(all_masked, 0, shift)) + log_total) ** 2
-            ),
-        )
+        log_normaliser = scaled(jnp.where(all_masked, 0, shift)) + log_total
+        loss += times(z_loss, jnp.where(all_masked, jnp.inf, log_normaliser**2))
     return Objective(loss, nll, mass, log_total, all_masked, (mass != 0) | (loss != 0), target_nll)
 
 
@@ -98,12 +94,8 @@ def entropy(sums: Sums, row: Objective, scale: Array | None) -> Array:
     It is the log-normaliser minus the mean logit. If the target is near the top, both are taken
     relative to its logit, to avoid the cancellation that `_normalise` describes.
     """
-    assert (
-        sums.sum_exp_others is not None
-        and sums.entropy_sum is not None
-        and sums.shifted_target is not None
-    )
-    assert row.target_nll is not None
+    assert sums.sum_exp_others is not None and sums.entropy_sum is not None
+    assert sums.shifted_target is not None and row.target_nll is not None
     shifted_target, entropy_sum = (
         x if scale is None else scale * x for x in (finite(sums.shifted_target), sums.entropy_sum)
     )

@@ -273,13 +273,12 @@ def class_terms(block: Block, column: Array, target: Array | None, shift: Array)
         mass = _frozen_at_infinity(mass, labelled)
         terms = terms._replace(soft_sum=product(mass, labelled), mass=mass)
     if block.form.smooths:
-        smoothing_mass = keep(
-            block.class_mask, jnp.ones(column.shape, block.dtype) if weights is None else weights
-        )
-        smoothing_mass = (
-            smoothing_mass if weights is None else _frozen_at_infinity(smoothing_mass, distance)
-        )
-        smoothing_sum = distance if weights is None else product(smoothing_mass, distance)
+        if weights is None:
+            smoothing_mass = keep(block.class_mask, jnp.ones(column.shape, block.dtype))
+            smoothing_sum = distance
+        else:
+            smoothing_mass = _frozen_at_infinity(keep(block.class_mask, weights), distance)
+            smoothing_sum = product(smoothing_mass, distance)
         terms = terms._replace(smoothing_sum=smoothing_sum, smoothing_mass=smoothing_mass)
     return terms
 
@@ -309,11 +308,8 @@ def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]
 def holds(block: Block, column: Array) -> Array:
     """True for rows that count and whose `column` lies in this block and is not padding."""
     has_target = (column >= 0) & (column < block.values.shape[block.form.axis])
-    has_target = (
-        has_target
-        if block.class_mask is None
-        else has_target & look_up(block.class_mask.reshape(-1), column)
-    )
+    if block.class_mask is not None:
+        has_target &= look_up(block.class_mask.reshape(-1), column)
     return keep(block.row_mask, has_target, False)
 
 
@@ -332,14 +328,9 @@ def _target_terms(entries: Any, has_target: Array, shift: Array, block: Block) -
     mass = count = has_target.astype(values.dtype)
     for factor in (soft, class_weights):
         mass = mass if factor is None else mass * factor
-    shifted_target = keep(
-        has_target, distance_from(shift, score(values, block.form), block.scale, block.form.steep)
-    )
-    return (
-        shifted_target,
-        mass if soft is None else _frozen_at_infinity(mass, shifted_target),
-        count,
-    )
+    distance = distance_from(shift, score(values, block.form), block.scale, block.form.steep)
+    distance = keep(has_target, distance)
+    return distance, mass if soft is None else _frozen_at_infinity(mass, distance), count
 
 
 def with_target(block: Block, row: RowStats, *, masked: bool) -> Sums:

@@ -126,10 +126,8 @@ class _Consumer:
     def _take(self, masked: bool, first: Array, logits: Array, state: Any) -> Any:
         rows, edge = RowInputs(None, self.refs.scale, None), None
         if masked:
-            rows, edge = (
-                rows._replace(label=self.label),
-                self.class_range and Edge(first, *self.class_range),
-            )
+            rows = rows._replace(label=self.label)
+            edge = self.class_range and Edge(first, *self.class_range)
             # Without this, the compiler hoists the work that both branches share, and runs out of
             # registers.
             logits = lax.optimization_barrier(logits)

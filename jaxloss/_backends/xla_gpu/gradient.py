@@ -80,11 +80,9 @@ def d_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: A
     distance = stats.distance_from(shift, scores, block.scale, form.steep)
     power = stats.exponent(distance, block.scale, bounded=form.softcap is not None)
     weights = 1 if block.class_weights is None else block.class_weights
-    factor = (
-        d_sums.sum_exp_others
-        if d_sums.entropy_sum is None
-        else d_sums.sum_exp_others + d_sums.entropy_sum * (1 + stats.finite(power))
-    )
+    factor = d_sums.sum_exp_others
+    if d_sums.entropy_sum is not None:
+        factor += d_sums.entropy_sum * (1 + stats.finite(power))
     result = factor * jnp.exp(power)
     if wide.soft is not None:
         result += d_sums.soft_sum * weights * keep(block.class_mask, wide.soft)

@@ -148,9 +148,9 @@ def _cut_strip(
 
 def scrub(weight: Array, class_mask: Array | None, class_axis: int) -> Array:
     """Zeroes the padding of a weight, where a NaN would reach the gradient of every token."""
-    return (
-        weight if class_mask is None else keep(class_mask if class_axis else class_mask.T, weight)
-    )
+    if class_mask is None:
+        return weight
+    return keep(class_mask if class_axis else class_mask.T, weight)
 
 
 def _over_tokens(

@@ -95,11 +95,9 @@ def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, 
         pad_to(pad_to(x, matmul.class_axis, multiple), 1 - matmul.class_axis, _FEATURE_ALIGNMENT)
         for x, matmul in zip(weights, tiling.matmuls, strict=True)
     )
-    class_mask = (
-        jnp.ones((1, classes), bool)
-        if multiple > classes and masks.class_mask is None
-        else masks.class_mask
-    )
+    class_mask = masks.class_mask
+    if class_mask is None and multiple > classes:
+        class_mask = jnp.ones((1, classes), bool)
     class_mask, by_class = jax.tree.map(
         lambda x: pad_to(x, 1, multiple), (class_mask, extras.by_class)
     )

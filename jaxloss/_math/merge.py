@@ -18,7 +18,7 @@ from jaxloss._math.numerics import times
 from jaxloss._math.stats import Argmax, RowStats, Sums, exponent, keep, rebase
 from jaxloss._sharding.axes import Axes, Tree, packed
 
-NO_CLASS = 2**31 - 1  # Larger than any column, so it matches none and loses every minimum.
+_NO_CLASS = 2**31 - 1  # Larger than any column, so it matches none and loses every minimum.
 # A column goes through a sum as two digits in this base, each of which is exact in float32.
 _DIGIT = 2**16
 _ELEMENTWISE: Any = {jnp.max: jnp.maximum, jnp.min: jnp.minimum, jnp.sum: jnp.add}
@@ -98,7 +98,7 @@ def merge(group: Group, parts: Sequence[RowStats], scale: Array | None, steep: b
 
     def candidates(part: RowStats) -> Any:
         pairs = zip((part.argmax, part.soft_argmax), largest, strict=True)
-        return [x and keep(x.value == group.spread(y), x.column, NO_CLASS) for x, y in pairs]
+        return [x and keep(x.value == group.spread(y), x.column, _NO_CLASS) for x, y in pairs]
 
     argmax, soft_argmax = (
         None if value is None else Argmax(value, column)
@@ -160,7 +160,7 @@ def _with_one_target(kept: Sums, folded: Any, count: Array, digits: Any) -> tupl
     none = jnp.zeros_like(count)
     tied = _replace_totals(kept, folded)._replace(shifted_target=none - jnp.inf, target_mass=none)
     sums = jax.tree.map(functools.partial(jnp.where, count == 1), kept, tied)
-    return keep(count == 1, high * _DIGIT + low, NO_CLASS), sums
+    return keep(count == 1, high * _DIGIT + low, _NO_CLASS), sums
 
 
 def _replace_totals(sums: Sums, totals: Any) -> Sums:

@@ -5,7 +5,7 @@ from jaxloss._backends import choice
 
 
 @pytest.fixture
-def gpu(monkeypatch, request):
+def pretend_gpu(monkeypatch, request):
     """Pretends that this host has one GPU, by default an H100."""
     monkeypatch.setattr(choice, "gpu_generations", lambda: {getattr(request, "param", "9.0")})
     jax.clear_caches()

@@ -47,7 +47,7 @@ def test_every_tiling_lowers(name):
     )
 
 
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.usefixtures("pretend_gpu")
 @pytest.mark.parametrize(("size", "calls"), [(2**25, 5), (1000, 0)])
 def test_sequence_softmax_lowers(size, calls):
     both = jax.value_and_grad(lambda x, offsets: jaxloss.sequence_softmax(x, offsets)[0])
@@ -55,7 +55,7 @@ def test_sequence_softmax_lowers(size, calls):
     assert text.count("custom_call @mosaic_gpu") == calls
 
 
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.usefixtures("pretend_gpu")
 def test_the_gradient_is_written_early_only_if_it_will_be_used():
     loss = jaxloss.cross_entropy
     assert kernels_in(jax.value_and_grad(loss)) == [True]
@@ -67,7 +67,7 @@ def test_the_gradient_is_written_early_only_if_it_will_be_used():
     assert kernels_in(loss) == [False]
 
 
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.usefixtures("pretend_gpu")
 def test_by_default_xla_keeps_what_the_kernel_lacks_or_loses():
     loss = jaxloss.cross_entropy
     assert not kernels_in(loss, (8, 1000))
@@ -81,7 +81,7 @@ def test_by_default_xla_keeps_what_the_kernel_lacks_or_loses():
         assert not kernels_in(loss, dtype=jnp.float64)
 
 
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.usefixtures("pretend_gpu")
 @pytest.mark.parametrize("spec", [P("data"), P("data", "model")], ids=str)
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
 def test_a_kernel_only_ever_sees_a_shard(kind, spec):
@@ -93,14 +93,14 @@ def test_a_kernel_only_ever_sees_a_shard(kind, spec):
     assert operands == ([f"4096x{32768 // len(spec)}xbf16"] if kind == EXPLICIT else [])
 
 
-@pytest.mark.parametrize("gpu", ["8.0"], indirect=True)
-def test_other_gpus(gpu):
+@pytest.mark.parametrize("pretend_gpu", ["8.0"], indirect=True)
+def test_other_gpus(pretend_gpu):
     assert not kernels_in(jaxloss.cross_entropy)
     with pytest.raises(ValueError, match=r"needs a Hopper GPU .* got 8\.0"):
         jaxloss.cross_entropy([[1.0, 2.0]], [0], **KERNEL)
 
 
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.usefixtures("pretend_gpu")
 def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
     monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
     x, labels = jax.device_put(problem((256, 8)), jax.devices("cpu")[0])
@@ -111,7 +111,7 @@ def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
     close(jaxloss.sequence_softmax(x[:, 0], [0, 256]), jax.nn.softmax(x[:, 0]))
 
 
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.usefixtures("pretend_gpu")
 def test_the_default_keeps_what_xla_allows():
     loss, softmax = jaxloss.cross_entropy, jaxloss.sequence_softmax
     x, labels = jax.ShapeDtypeStruct(LARGE, BF16), jax.ShapeDtypeStruct(LARGE[:1], jnp.int32)

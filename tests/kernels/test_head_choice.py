@@ -17,7 +17,7 @@ from tests import oracle
 from tests.helpers import AUTO, EXPLICIT, close, head_problem, near
 from tests.kernels.test_choice import BF16, F32, KERNEL, lowered
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pretend_gpu")]
 
 
 def types(tokens=1024, features=64, weight=(32771, 64), dtype=BF16, sharding=None):

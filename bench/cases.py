@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from bench import dense, head, ragged
+from bench import calls, dense, head, ragged
 from bench.harness import FLOOR, PORTABLE, Contest
 
 SIZES = ("gpu", "cpu", "tiny")
@@ -49,6 +49,7 @@ class Target:
     limit: float
     subject: str = "jaxloss"
     within: str | None = None
+    of: str = "median_ms"  # The field of the results that is compared.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +74,31 @@ def _label(shape: dense.Shape, dtype: str) -> str:
     return f"{' x '.join(map(str, shape))} {dtype}"
 
 
+def _call(call: calls.Call, suite: str, size: str) -> Case:
+    sequences, length, *others = call.resized(suite, size)
+    name = f"{call.name}, {' x '.join(map(str, (sequences * length, *others)))}"
+    case = Case(suite, name, partial(calls.contest, call, suite, size))
+    if size != "gpu":
+        return case
+    targets, memory = [Target((calls.PLAIN,), call.time)], []
+    if call.fused:
+        targets.append(Target((calls.PLAIN,), 2, of="compile_seconds"))
+        memory.append(MemoryTarget("temporaries / GiB", lambda b: b["jaxloss"] / 2**30, 2.5))
+    if call.name == "head, masked afterwards":
+        targets.append(Target((FLOOR,), 1.05))
+    if call.memory:
+        what = "temporaries / plain JAX's"
+        memory.append(MemoryTarget(what, lambda b: b["jaxloss"] / b[calls.PLAIN], call.memory))
+    return dataclasses.replace(case, targets=tuple(targets), memory=tuple(memory))
+
+
 def cases(size: str) -> Iterator[Case]:
     def on_gpu(*targets: Any) -> tuple[Any, ...]:
         return targets if size == "gpu" else ()
+
+    if size != "cpu":
+        for suite in (calls.DENSE, calls.TABLE, calls.ODD)[: 3 if size == "gpu" else 1]:
+            yield from (_call(call, suite, size) for call in calls.CALLS)
 
     for shape, dtype in _WIDE[size]:
         targets = on_gpu(

@@ -25,6 +25,7 @@ class Runner:
     wait: Callable[[Any], Any]
     to_jax: Callable[[Any], Any]
     temporary_bytes: Callable[[], int | None]
+    compile_seconds: float | None = None  # From tracing to the end of XLA's work.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,13 +67,15 @@ def to_torch(x: jax.Array) -> Any:
 
 
 def jax_runner(function: Callable[..., Any], *args: Any) -> Runner:
+    start = time.perf_counter()
     compiled = jax.jit(function).lower(*args).compile()
-    memory = compiled.memory_analysis()
+    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
     return Runner(
         lambda: compiled(*args),
         jax.block_until_ready,
         lambda result: jax.tree.leaves(result[:2]),
         lambda: None if memory is None else memory.temp_size_in_bytes,
+        seconds,
     )
 
 
@@ -144,6 +147,7 @@ def measure(contest: Contest, rounds: int) -> dict[str, dict[str, Any]]:
             continue
         if records[name]["status"] == "ok":
             records[name]["temporary_bytes"] = runner.temporary_bytes()
+            records[name]["compile_seconds"] = runner.compile_seconds
             ready[name] = runner, min(int(seconds / _seconds_per_call(runner, 2)), 50)
 
     # Contestants take turns, so that a drifting clock or a noisy neighbour hits them alike. The

@@ -18,12 +18,13 @@ def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
     for target in case.targets:
         pools = {None: results} | {r["name"]: r["results"] for r in earlier}
         pool = pools.get(target.within, {})
-        times = {n: pool[n]["median_ms"] for n in target.against if "median_ms" in pool.get(n, {})}
-        if times and "median_ms" in results[target.subject]:
+        times = {n: pool[n][target.of] for n in target.against if target.of in pool.get(n, {})}
+        if times and target.of in results[target.subject]:
             best = min(times, key=lambda name: times[name])
             against = best if target.within is None else target.within
-            ratio = results[target.subject]["median_ms"] / times[best]
-            verdicts.append((f"{target.subject} / {against}", ratio, target.limit))
+            ratio = results[target.subject][target.of] / times[best]
+            field = "" if target.of == "median_ms" else f", {target.of}"
+            verdicts.append((f"{target.subject} / {against}{field}", ratio, target.limit))
     sizes = {
         name: r["temporary_bytes"]
         for name, r in results.items()

@@ -5,6 +5,6 @@ from typing import Literal, TypeAlias
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 Implementation: TypeAlias = Literal["xla", "mosaic_gpu", "autodiff"]
 SequenceImplementation: TypeAlias = Literal["xla", "mosaic_gpu"]
-Schedule: TypeAlias = Literal["fast", "lean"]
+Schedule: TypeAlias = Literal["stored", "fast", "lean"]
 WeightLayout: TypeAlias = Literal["vh", "hv"]
 Divergence: TypeAlias = Literal["kl", "reverse_kl", "js"]

@@ -25,7 +25,7 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-def typed_routes(routes=("fast", "lean", "autodiff"), dtypes=("float32", "bfloat16"), kernel=()):
+def typed_routes(routes=("stored", "fast", "lean", "autodiff"), dtypes=("float32", "bfloat16"), kernel=()):
     """The head's `route` fixture in each `dtype`, and the kernel in the one that it takes.
 
     The quick tests take only `"fast"`. `kernel` holds more markers for the kernel's cases.
@@ -37,7 +37,7 @@ def typed_routes(routes=("fast", "lean", "autodiff"), dtypes=("float32", "bfloat
     ]
     cases += [
         pytest.param(f"mosaic_gpu {schedule}", "bfloat16", marks=[pytest.mark.kernel, *kernel])
-        for schedule in ("fast", "lean")
+        for schedule in ("stored", "fast", "lean")
     ]
     return pytest.mark.parametrize(("route", "dtype"), cases, indirect=["route"])
 

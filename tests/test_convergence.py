@@ -93,7 +93,7 @@ def test_each_step_by_the_kernel(dtype, bound):
 
 @pytest.mark.gpu  # Too long for the interpreter.
 @pytest.mark.kernel
-@pytest.mark.parametrize("path", ["fast", "lean"])
+@pytest.mark.parametrize("path", ["stored", "fast", "lean"])
 def test_each_step_by_the_heads_kernel(path):
     loss = functools.partial(PATHS[path](), implementation="mosaic_gpu")
     close(curve(loss, "bfloat16"), reference(), 2.0**-8, 0)

@@ -98,7 +98,7 @@ def test_the_kernel_on_logits_declines_the_entropy():
 
 
 @every_formula
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 @pytest.mark.parametrize("route", ["float32", "bfloat16", "split bfloat16", KERNEL_PARAM])
 @pytest.mark.slow
 def test_on_the_head(name, schedule, route):

@@ -193,7 +193,7 @@ def test_ignored_rows_get_no_gradient_from_an_infinite_cotangent(name, cotangent
         assert not gradient[4].any() and not np.isfinite(gradient[0]).any()
 
 
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_padding_and_an_empty_batch_get_no_gradient_from_an_infinite_cotangent(schedule):
     def gradients(labels):
         def loss(table, bias):
@@ -233,7 +233,7 @@ def test_a_softcap_with_a_tiny_temperature(loss, spread):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_the_head_with_a_softcap_and_a_tiny_temperature(schedule, dtype):
     hidden, table = (jnp.asarray(x, dtype) for x in (HIDDEN * 1e4, TABLE))
     options = {"softcap": 30.0, "temperature": 1e-8}

@@ -74,7 +74,7 @@ def test_a_row_past_24_bits(classes, implementation):
 
 
 @large
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_a_head_past_32_bits(schedule):
     """Both the logits and the weight have more than 2**31 entries."""
     tokens, features, classes = 8320, 8192, 262272
@@ -149,7 +149,7 @@ def test_sizes_past_the_limits_are_refused(function, shapes, what):
         jax.eval_shape(function, *map(jax.ShapeDtypeStruct, shapes, types))
 
 
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_the_program_does_not_grow_with_the_chunks(schedule):
     def lines(tokens):
         shapes = ((tokens, 8), "float32"), ((30, 8), "float32"), ((tokens,), "int32")

@@ -67,9 +67,7 @@ def prepare_head(
         names = {}
     inputs = prepare("logits", hidden, labels, axis=-1, head=(weight, width), **names, **options)
 
-    cannot = head_kernel_cannot(
-        inputs.options, matmuls[0].dtype, matmuls[0].logits_dtype, precision
-    )
+    cannot = head_kernel_cannot(inputs.options, matmuls, precision)
     arrays = jax.tree.map(without_reductions, Arrays(hiddens, weights, bias))
     placement = choose_placement(
         mesh_of((arrays, inputs)) if mesh is None else mesh,
@@ -78,7 +76,7 @@ def prepare_head(
         *named,
         asked=mesh is not None,
     )
-    return arrays, inputs, HeadPlan(matmuls, chunk_size, schedule == "lean", placement, cannot)
+    return arrays, inputs, HeadPlan(matmuls, chunk_size, schedule, placement, cannot)
 
 
 def _check_labels(labels: ArrayInput, hidden: Any) -> Any:

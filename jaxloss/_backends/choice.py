@@ -5,13 +5,14 @@ Each back end lists what it can compute and differentiate exactly, and declines 
 on request wherever it can, and by default only where it is also faster.
 
 Which platform a program is for is not known until it is lowered. A back end that is chosen here
-therefore goes into the CUDA branch of a `lax.platform_dependent`, with a portable one beside it.
+therefore has a portable one beside it, in a `lax.platform_dependent` or as a kernel's `Fallback`.
 """
 
 import dataclasses
 import math
 import re
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,9 @@ from jaxloss._backends.report import report
 from jaxloss._backends.xla_gpu.slabs import is_innermost
 from jaxloss._backends.xla_gpu.sweep import MOST_CLASSES, MOST_SLABS
 from jaxloss._checks import MOSAIC_GPU, MOST_ALONG_AXIS, cannot_run
+from jaxloss._jax.origin import ARGUMENT, UNKNOWN
 from jaxloss._math.options import Options
+from jaxloss._math.product import Matmuls
 from jaxloss._math.stats import Block, Want
 from jaxloss._sharding.axes import Axes
 from jaxloss._sharding.layout import (
@@ -40,11 +43,13 @@ _FEWEST_ENTRIES = 2**24  # Below this a kernel saves microseconds, and takes sec
 _FEWEST_ROWS, _MOST_INNER_CLASSES = 64, 256
 _FEWEST_TOKENS, _FEWEST_CLASSES = 512, 1024
 _NARROWEST_PART = 64
+# The origins of logits that lie in memory, whatever reads them.
+_IN_MEMORY = (ARGUMENT, "dot_general", "convolution", "custom_call", "optimization_barrier")
 _HOPPER = re.compile(r"\bG?H\d+\b")  # As in "NVIDIA H100 80GB HBM3" and "NVIDIA GH200".
 
 # What each back end can do beyond the cross entropy of a class index.
 _ALL_CAN = Want.CLASS_WEIGHTS | Want.ARGMAX
-_HEAD_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.ENTROPY | Want.FORMULA
+_HEAD_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.ENTROPY | Want.FORMULA | Want.TEACHER
 _DENSE_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.SOFTMAX | Want.FORMULA
 # This kernel also differentiates the loss itself, with a `log1p` and an `expm1` that are accurate
 # enough for the gradient of cross entropy, but not for an arbitrary formula.
@@ -56,7 +61,6 @@ _XLA_GPU = _DENSE_KERNEL | _HEAD_KERNEL | Want.SOFT_LABELS | Want.WEIGHTED_SMOOT
 _REFUSALS = {
     Want.SOFT_LABELS: "takes class indices, not soft labels",
     Want.WEIGHTED_SMOOTHING: "takes class_weights or label_smoothing, but not both",
-    Want.TEACHER: "has no kernel for distillation",
 }
 
 
@@ -64,17 +68,45 @@ _REFUSALS = {
 class HeadChoice:
     """How one device runs its part of the fused head. `"unfused"` forms all logits at once."""
 
-    schedule: Literal["fast", "lean", "unfused"]
+    schedule: str
     kernel: bool
-    scaled_exp: bool  # Whether `"fast"` takes its gradients from `_backends.scaled_exp`.
+    scaled_exp: bool  # Whether its gradients come from `_backends.scaled_exp`.
+
+
+class Held(NamedTuple):
+    """About how many bytes each schedule of the head would hold, and what the default may hold."""
+
+    stored: int
+    fast: int
+    lean: int
+    budget: int
+
+
+def may_use_dense_kernel(logits: Any, options: Options) -> bool:
+    """Whether a traced call can get the kernel on logits. `uses_dense_kernel` reports why not."""
+    return isinstance(logits, jax.core.Tracer) and not _dense_kernel_declines(
+        options.implementation, logits, options.form.axis, options.wants
+    )
+
+
+def leaves_to_xla(logits: Any, origin: str) -> bool:
+    """Whether the kernel on logits steps back, once their `_jax.origin` is known.
+
+    XLA fuses a cast, a slice or any arithmetic on the logits into its own loss, and their
+    derivatives into its gradient. For a kernel it would have to write each of them to memory, which
+    costs more than the kernel saves.
+    """
+    if origin in _IN_MEMORY:
+        return False
+    made = "the caller of this function" if origin == UNKNOWN else f'a "{origin}"'
+    _report("logits", logits, f"might make XLA copy logits that come from {made}")
+    return True
 
 
 def uses_one_pass(logits: Any, options: Options) -> bool:
     """Whether the kernel on logits should write their gradient in the forward pass."""
-    if not isinstance(logits, jax.core.Tracer):  # Nothing is being differentiated.
+    if not may_use_dense_kernel(logits, options):
         return False
-    if _dense_kernel_declines(options.implementation, logits, options.form.axis, options.wants):
-        return False  # `uses_dense_kernel` reports why.
     reason = _lacks(_ONE_PASS_KERNEL, options.wants)
     if options.reduction == "none":
         reason = "needs a sum or a mean"
@@ -132,19 +164,20 @@ def uses_sequence_kernel(implementation: str | None, x: Any, axes: Axes) -> bool
 
 
 def head_kernel_cannot(
-    options: Options, dtype: Any, logits_dtype: Any, precision: Any
+    options: Options, matmuls: tuple[Matmuls, ...], precision: Any
 ) -> str | None:
     """Why the head's kernel cannot take these arguments on any device. Raises if it was named."""
     reason = _lacks(_HEAD_KERNEL, options.wants)
     try:
         for each in precision if isinstance(precision, tuple | list) else [precision]:
-            jax.lax.Precision(each)  # All of these are alike in bfloat16.
+            jax.lax.Precision(each)  # All of these are alike in half precision.
     except ValueError:
         reason = reason or f"has one algorithm for its matmuls, got precision={precision!r}"
-    if dtype != jnp.bfloat16:
-        reason = reason or f"takes bfloat16 hidden states, got {dtype}"
-    if logits_dtype != jnp.float32:
-        reason = reason or f"keeps the logits in float32, but they are asked for in {logits_dtype}"
+    for each in matmuls:
+        if each.dtype not in (jnp.bfloat16, jnp.float16):
+            reason = reason or f"takes bfloat16 or float16 hidden states, got {each.dtype}"
+        if (asked := each.logits_dtype) != jnp.float32:
+            reason = reason or f"keeps the logits in float32, but they are asked for in {asked}"
     if reason and options.implementation == MOSAIC_GPU:
         raise cannot_run(reason)
     return reason
@@ -155,37 +188,49 @@ def choose_for_head(
     classes: int,
     dtype: Any,
     options: Options,
-    lean: bool,
+    *,
+    asked: str | None,
     cannot: str | None,
-) -> HeadChoice:
-    """For one device's `[tokens, features]`. `cannot` comes from `head_kernel_cannot`."""
+    held: Callable[[HeadChoice], Held],
+) -> tuple[HeadChoice, HeadChoice]:
+    """The choice for one device's `[tokens, features]`, and that for where its kernel cannot run.
+
+    `asked` is the caller's schedule, and `cannot` comes from `head_kernel_cannot`.
+    """
     hidden, slower = hiddens[0], None
     tokens = hidden.shape[0]
     if isinstance(tokens, int) and (tokens < _FEWEST_TOKENS or classes < _FEWEST_CLASSES):
         slower = f"is slower below {_FEWEST_TOKENS} tokens or {_FEWEST_CLASSES} classes"
-    if jax.config.values["jax_disable_jit"]:
-        slower = "would not spare XLA's logits while jit is disabled"
     reason = _kernel_declines(options.implementation, hidden, tokens * classes, cannot, slower)
 
-    unscaled = _lacks(_SCALED_EXP, options.wants) or (
-        None if dtype == jnp.bfloat16 else "needs bfloat16 matmuls"
-    )
-    if options.implementation == "autodiff" or any(x.size == 0 for x in hiddens):
-        schedule: Any = "unfused"
-        details = ""
-    elif lean or options.reduction == "none":
-        schedule, details = "lean", "" if lean else ", since each token has a result"
-    elif unscaled and options.implementation == MOSAIC_GPU:
-        schedule, details = "lean", f', since the kernel of "fast" {unscaled}'
-    else:
-        schedule, details = "fast", ""
-        if unscaled:
-            details = f", with XLA's plain gradient, since the scaled-exponential one {unscaled}"
+    def on(kernel: bool, schedule: str) -> HeadChoice:
+        # Without a soft-cap, the kernel's matmuls can add smoothing's part of the gradient.
+        adds = Want.SMOOTHING if kernel and options.form.softcap is None else Want(0)
+        scaled = dtype == jnp.bfloat16 and not _lacks(_SCALED_EXP | adds, options.wants)
+        return HeadChoice(schedule, kernel, scaled)
+
+    schedule, why = "unfused", ""
+    if options.implementation != "autodiff" and all(x.size != 0 for x in hiddens):
+        sizes = held(on(not reason, "stored"))
+        schedule, why = _head_schedule(asked, options.reduction != "none", not reason, sizes)
     name = "autodiff" if options.implementation == "autodiff" else "xla"
-    _report(
-        f"head of {classes} classes on", hidden, reason, f', schedule "{schedule}"{details}', name
-    )
-    return HeadChoice(schedule, not reason, not unscaled)
+    _report(f"head of {classes} classes on", hidden, reason, f', schedule "{schedule}"{why}', name)
+    # Each branch of a `cond` returns the residuals of both, so the other one must store nothing.
+    return on(not reason, schedule), on(False, "lean" if schedule == "stored" else schedule)
+
+
+def _head_schedule(asked: str | None, summed: bool, kernel: bool, held: Held) -> tuple[str, str]:
+    """The schedule for a result that is `summed` over the tokens or not, and the reason for it."""
+    if asked == "fast" and not summed:
+        return "lean", ", since each token has a result"
+    if asked is not None:
+        return asked, ""
+    other, allowed = ("fast", held.fast) if summed else ("lean", held.lean)
+    # With the kernel, "stored" is the fastest. XLA has to copy each chunk into the matrix and out
+    # again, which beats the fourth matmul of "lean" but not the three of "fast".
+    if held.stored <= (max(allowed, held.budget) if kernel or not summed else allowed):
+        return "stored", ""
+    return other, f', since "stored" would hold {held.stored / 2**20:.0f} MiB'
 
 
 def report_autodiff(block: Block) -> None:

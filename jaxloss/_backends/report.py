@@ -27,7 +27,7 @@ def report(line: str) -> None:
         lines.append(line)
 
 
-def reporting_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def reporting_jit(*static: str, inline: Any = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`jax.jit` with these static arguments, which repeats what it reported on every call.
 
     A cached `jit` does not run its function again. So the lines leave the function as a static
@@ -35,7 +35,7 @@ def reporting_jit(*static: str) -> Callable[[Callable[..., Any]], Callable[..., 
     """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.partial(jax.jit, static_argnames=static)
+        @functools.partial(jax.jit, static_argnames=static, inline=inline)
         @functools.wraps(function)
         def jitted(*args: Any) -> tuple[Any, _Report]:
             lines: list[str] = []

@@ -1,7 +1,7 @@
 """The scaled-exponential method: a block's sums and gradient from one pass over its logits.
 
-The fused head uses it in bfloat16, without label smoothing. `_math.stats` defines the notation.
-Nothing here is differentiated.
+The fused head uses it in bfloat16. `_math.stats` defines the notation. Nothing here is
+differentiated.
 
 **One factor for each row.** Off the target, a score `s[j]` then reaches the loss only through its
 term of `E`, which is `sum_exp_others`. So
@@ -18,25 +18,28 @@ be fixed before the pass, and finding the maximum would take a pass of its own. 
 same loss and gradient while the numbers stay in range, and bfloat16 has the range of float32. So
 the guess is the largest of a few logits of the row.
 
-**A guess that is far off** lies so far below the maximum that `E` exceeds `LARGEST_SUM`. If that
-happens in any row, `settle` repeats the pass for the whole block with the true maxima. A bad guess
-therefore costs time, but does not spoil the result.
+**A guess that is far off** lies so far below the maximum that `E` exceeds `LARGEST_SUM`. The pass
+is then repeated with the true maxima: by XLA for the whole block, and by the kernel for those rows
+and their neighbours. A bad guess therefore costs time, but does not spoil the result.
 
 **The target's entry** is not part of `E`, and its gradient comes from the cotangent of
 `shifted_target`. The pass stores 0 there. Once the cotangents are known, `factor_gradient` writes
 in the target's gradient divided by the row's factor, and the matmuls multiply that back.
+
+**Label smoothing** without a soft-cap adds `g[smoothing_sum]` to every entry of a row. That is a
+matrix of rank one, which the kernel's matmuls add to their results. It is not stored.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends.xla_gpu.gradient import gradient
+from jaxloss._backends.xla_gpu.slabs import row_sums
 from jaxloss._math import stats
 from jaxloss._math.numerics import divide
+from jaxloss._math.product import Gradient
 from jaxloss._math.stats import Block, RowStats, Sums, keep
 from jaxloss._sharding.axes import vary_alike
 
@@ -71,37 +74,54 @@ def exponentials(block: Block) -> Exponentials:
     def attempt(largest: Array) -> Exponentials:
         shift = keep(block.row_mask, stats.shift_for(largest, form))
         row = RowStats(Sums(), shift, block.label, argmax, target_logit=at_label)
-        sums = stats.block_sums(block, row, masked=False)
-        unit = Sums(sum_exp_others=jnp.ones_like(largest), shifted_target=jnp.zeros_like(largest))
-        unfinished = gradient(None, block, row, unit).astype(jnp.bfloat16)
-        return Exponentials(row.with_sums(sums), unfinished)
+        terms = stats.class_terms(block, stats.columns(block.values, 1), block.label, shift)
+        sums = jax.tree.map(row_sums, terms)
+        sums = stats.with_target(block, row.with_sums(sums), masked=False)
+        return Exponentials(row.with_sums(sums), unit_gradient(block, terms).astype(jnp.bfloat16))
 
     if argmax is not None:
         return attempt(argmax.value)
     guess = keep(stats.holds(block, block.label), at_label, -jnp.inf)
     first = attempt(jnp.maximum(largest_of(SAMPLE), guess))
-    return settle(first, lambda: attempt(largest_of(None)))
-
-
-def settle(
-    first: Exponentials, again: Callable[[], Exponentials], astray: Array | bool = False
-) -> Exponentials:
-    """`first`, or `again()` if a row's sum exceeds `LARGEST_SUM` or the caller sets `astray`."""
-    assert first.row.sums.sum_exp_others is not None
-    fails = (first.row.sums.sum_exp_others > LARGEST_SUM).any() | astray
+    fails = overflows(first.row).any()
     # A loop of at most one step works in place, where a `cond` would copy the exponentials.
     return lax.while_loop(
-        lambda state: state[1], lambda _: (again(), jnp.zeros_like(fails)), (first, fails)
+        lambda state: state[1],
+        lambda _: (attempt(largest_of(None)), jnp.zeros_like(fails)),
+        (first, fails),
     )[0]
 
 
-def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> tuple[Array, Array]:
-    """A matrix and a factor for each row, whose product is the gradient for `cotangent`."""
+def unit_gradient(block: Block, terms: Sums) -> Array:
+    """What is stored: the gradient for a cotangent of 1 on `sum_exp_others`, from its terms."""
+    assert terms.sum_exp_others is not None
+    slope = terms.sum_exp_others if block.scale is None else terms.sum_exp_others * block.scale
+    if block.form.softcap is None:
+        return slope
+    slope = stats.through_score(keep(block.row_mask, block.values), block.form, slope)
+    return keep(block.class_mask, slope)
+
+
+def overflows(row: RowStats) -> Array:
+    """The rows whose guessed shift was too low."""
+    assert row.sums.sum_exp_others is not None
+    return row.sums.sum_exp_others > LARGEST_SUM
+
+
+def target_gradient(block: Block, target_logit: Array, cotangent: Sums) -> Array:
+    """The gradient in the target's logit through `shifted_target`, or 0 if the block lacks it."""
+    assert block.label is not None and cotangent.shifted_target is not None
+    has_target = stats.holds(block, block.label)
+    value, _ = vary_alike((keep(has_target, target_logit), cotangent))
+    return stats.through_score(value, block.form, keep(has_target, cotangent.shifted_target))
+
+
+def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> Gradient:
+    """The gradient of the logits for `cotangent`. Only the target's entries are computed."""
     assert block.label is not None and found.row.target_logit is not None
-    assert cotangent.sum_exp_others is not None and cotangent.shifted_target is not None
+    assert cotangent.sum_exp_others is not None
     has_target, unfinished = stats.holds(block, block.label), found.unfinished
-    value, _ = vary_alike((keep(has_target, found.row.target_logit), cotangent))
-    at_target = stats.through_score(value, block.form, keep(has_target, cotangent.shifted_target))
+    at_target = target_gradient(block, found.row.target_logit, cotangent)
     # The target's entry is divided by the factor, which underflows to 0 in a shard whose logits lie
     # far below the row's maximum. Such a shard may still hold the target, so the factor gets a
     # floor. The exponent 1.25 makes the divisor 2**75. The entry is then at most 2**75, well within
@@ -113,4 +133,6 @@ def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> tuple
     rows = jnp.arange(has_target.shape[0])
     column = keep(has_target, block.label, unfinished.shape[1])[:, 0]
     entries = divide(at_target, factor)[:, 0].astype(unfinished.dtype)
-    return unfinished.at[rows, column].set(entries, mode="drop", unique_indices=True), factor
+    matrix = unfinished.at[rows, column].set(entries, mode="drop", unique_indices=True)
+    uniform = cotangent.smoothing_sum
+    return Gradient(matrix, factor, None if uniform is None else keep(block.row_mask, uniform))

@@ -17,7 +17,6 @@ from jax import Array, lax
 
 from jaxloss._backends import choice
 from jaxloss._backends.hopper import dense_call
-from jaxloss._backends.hopper.common import on_cuda
 from jaxloss._backends.xla_gpu import gradient, sweep
 from jaxloss._drivers.dense.shards import count_parts, measure, measure_parts, shown_shards
 from jaxloss._jax.borrow import borrow_derivative
@@ -53,12 +52,9 @@ def summarise(
     parts = count_parts(block, shards)
 
     def on_shard(shard: Block) -> RowStats:
-        portable = functools.partial(in_xla, parts if shards is None else count_parts(shard), shard)
-        if not choice.uses_dense_kernel(implementation, shard):
-            return portable()
-        return on_cuda(
-            implementation, lambda: dense_call.measure(implementation, shard)[0], portable
-        )
+        if choice.uses_dense_kernel(implementation, shard):
+            return dense_call.measure(implementation, shard, functools.partial(in_xla, 1))[0]
+        return in_xla(parts if shards is None else count_parts(shard), shard)
 
     route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
     block, row = _measure(route, block)

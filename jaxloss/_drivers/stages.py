@@ -9,7 +9,7 @@ from jax import Array
 from jaxloss._checks import SCALAR_RANGES
 from jaxloss._jax.faults import reported
 from jaxloss._math import stats
-from jaxloss._math.merge import ALONE, Devices, Group, merge
+from jaxloss._math.merge import Devices, merge
 from jaxloss._math.numerics import compute_type, poison
 from jaxloss._math.objectives import Objective, objective, with_formula
 from jaxloss._math.options import Inputs, Options
@@ -76,9 +76,9 @@ def scale_of(options: Options, dtype: Any) -> Array | None:
     return scale if options.temperature is None else scale / options.temperature
 
 
-def merge_shards(row: RowStats, options: Options, local: Group = ALONE) -> RowStats:
-    """The statistics of whole rows, from those of the class shards and their `local` blocks."""
-    group = Devices(options.vocab_axes, local)
+def merge_shards(row: RowStats, options: Options) -> RowStats:
+    """The statistics of whole rows, from those of the class shards."""
+    group = Devices(options.vocab_axes)
     return merge(group, [row], scale_of(options, row.shift.dtype), options.form.steep)
 
 

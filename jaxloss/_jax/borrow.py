@@ -57,7 +57,8 @@ def _map(axis: Any, operands: Any, dimensions: Any, *, count: int, definition: _
         batching.bdim_at_front(x, at, axis.size, axis.explicit_mesh_axis)
         for x, at in zip(operands[:count], dimensions[:count], strict=True)
     ]
-    mapped = jax.vmap(definition, tuple(dimensions[count:]), axis_size=axis.size)
+    in_axes = tuple(dimensions[count:])
+    mapped = jax.vmap(definition, in_axes, axis_name=axis.name, axis_size=axis.size)
     return _borrow.bind(*values, *operands[count:], count=count, definition=mapped), [0] * count
 
 

@@ -1,7 +1,8 @@
 """A kernel call that is built only when its program is lowered, after every transformation.
 
 By then it is known which results are used, so a gradient that nothing reads is never written. The
-`vmap` axes, the shards of Explicit mesh axes and the platform are known too.
+`vmap` axes, the shards of Explicit mesh axes and the platform are known too, and so is the operation
+that computes the kernel's input.
 """
 
 import functools
@@ -16,56 +17,63 @@ from jax.interpreters import batching, mlir, partial_eval
 from jax.sharding import AxisType
 
 from jaxloss._checks import cannot_run
+from jaxloss._jax.origin import origin
 from jaxloss._sharding.layout import axes_of, mesh_of, on_mesh, place, shown_layout, spec_for
 
 Builder = Callable[..., Any]
 """Runs a kernel, given the types of its results (None for unused ones) and then its operands."""
 
 _call = Primitive("jaxloss_kernel")
-_call.multiple_results = True
+# What `_call` is lowered through, once it is settled whether the kernel or its fallback runs.
+_settled = Primitive("jaxloss_settled_kernel")
+_call.multiple_results = _settled.multiple_results = True
 
 
 class _Like(NamedTuple):
-    """The type of a result: that of an operand, with this dtype and, if given, last dimension."""
+    """The type of a result: that of an operand, with this dtype and any last dimensions given."""
 
     operand: int
     dtype: Any
-    width: int | None = None
+    last: tuple[int, ...]
 
     def shape(self, operands: Any) -> tuple[int, ...]:
         shape = operands[self.operand].shape
-        return shape if self.width is None else (*shape[:-1], self.width)
+        return (*shape[: len(shape) - len(self.last)], *self.last)
 
 
 class _Spec(NamedTuple):
-    # The user asked for the kernel by name. If not, the call is in a branch that only CUDA runs.
+    # The user asked for the kernel by name. If not, the call has a fallback, or is in a branch that
+    # only CUDA runs.
     named: bool
     kernel: Builder
     rank: int | None
+    fallback: Any
     operands: Any  # This and `results` are pytree structures.
     results: Any
     like: tuple[_Like | None, ...]  # For each result, or None if it is unused.
 
 
-def call(named: bool, kernel: Builder, rank: int | None, results: Any, *operands: Any) -> Any:
+def call(named: bool, kernel: Builder, rank: int | None, fallback: Any, results: Any, *operands: Any) -> Any:
     """Calls `kernel`, which has no derivative.
 
-    `results` is a tree of `(operand, dtype)` or `(operand, dtype, width)` tuples; see `_Like`.
+    `results` is a tree of `(operand, dtype, *last)` tuples; see `_Like`.
 
     Under `vmap`, each mapped axis is put in front of every operand except unmapped scalars. If
     `rank` is given, the kernel accepts only a first operand of that rank, and is called once per
     example. On a mesh, all operands are sharded like the first, whose rows must be independent.
+
+    A `hopper.common.Fallback` runs in place of the kernel on other platforms, and where it asks to.
     """
     leaves, operand_tree = jax.tree.flatten(operands)
     pairs, result_tree = jax.tree.flatten(results, is_leaf=lambda x: type(x) is tuple)
     position = {id(x): i for i, x in enumerate(leaves)}
-    like = tuple(_Like(position[id(x)], jnp.dtype(dtype), *width) for x, dtype, *width in pairs)
-    found = _call.bind(*leaves, spec=_Spec(named, kernel, rank, operand_tree, result_tree, like))
+    like = tuple(_Like(position[id(x)], jnp.dtype(dtype), tuple(last)) for x, dtype, *last in pairs)
+    spec = _Spec(named, kernel, rank, fallback, operand_tree, result_tree, like)
+    found = _call.bind(*leaves, spec=spec)
     return jax.tree.unflatten(result_tree, found)
 
 
-@_call.def_abstract_eval
-def _types(*operands: Any, spec: _Spec) -> list[Any]:
+def _types(*operands: Any, spec: _Spec, declined: bool = False) -> list[Any]:
     return [
         operands[x.operand].update(shape=x.shape(operands), dtype=x.dtype, weak_type=False)
         for x in filter(None, spec.like)
@@ -129,6 +137,14 @@ def _compiled(spec: _Spec, *operands: Array) -> list[Array]:
     return jax.tree.leaves(spec.kernel(wanted, *jax.tree.unflatten(spec.operands, operands)))
 
 
+def _without_kernel(spec: _Spec, *operands: Array) -> list[Array]:
+    if operands[0].ndim > spec.fallback.rank:
+        axes = tuple(0 if x.ndim else None for x in operands)
+        return jax.vmap(functools.partial(_without_kernel, spec), axes)(*operands)
+    results = jax.tree.leaves(spec.fallback.run(*jax.tree.unflatten(spec.operands, operands)))
+    return [x for x, used in zip(results, spec.like, strict=True) if used]
+
+
 def _interpreted(spec: _Spec, *operands: Array) -> list[Array]:
     """Interprets the kernel in a callback, as its side effects would block most transformations."""
     from jaxloss._jax.mosaic import interpret
@@ -154,19 +170,47 @@ def _on_shards(run: Callable[..., list[Array]], *operands: Array, spec: _Spec) -
         )(*(place(x, layout, mesh) for x in operands))
 
 
-def _elsewhere(context: Any, *operands: Any, spec: _Spec) -> Any:
+def _elsewhere(context: Any, *operands: Any, spec: _Spec, declined: bool) -> Any:
     """The lowering for platforms other than CUDA."""
     from jaxloss._jax.mosaic import is_interpreted
 
     if spec.named and not is_interpreted():
         platforms = " and ".join(context.platforms or context.module_context.platforms)
         raise cannot_run(f"runs on a CUDA GPU, but this program is compiled for {platforms}")
+    if spec.fallback:
+        return _lower(_without_kernel, context, operands, spec)
+    if spec.named:
+        return _lower(_interpreted, context, operands, spec)
     # Before JAX 0.12, an export for several platforms lowers each branch for all of them.
-    run = functools.partial(_on_shards, _interpreted) if spec.named else _blanks
-    return mlir.lower_fun(run)(context, *operands, spec=spec)
+    return mlir.lower_fun(_blanks)(context, *operands, spec=spec)
 
 
+def _settle(context: Any, *operands: Any, spec: _Spec) -> Any:
+    declined = bool(spec.fallback) and spec.fallback.is_better(origin(operands[0]))
+    return mlir.lower_fun(_settled.bind)(context, *operands, spec=spec, declined=declined)
+
+
+def _on_cuda(context: Any, *operands: Any, spec: _Spec, declined: bool) -> Any:
+    return _lower(_without_kernel if declined else _compiled, context, operands, spec)
+
+
+def _lower(run: Callable[..., list[Array]], context: Any, operands: Any, spec: _Spec) -> Any:
+    # Pallas refuses to update an array in place if its type varies over the axes of a `shard_map`.
+    # That part of a type matters only to transformations, and those are over.
+    plain: Any = {"manual_axis_type": jax.sharding.ManualAxisType()}
+    context = context.replace(
+        avals_in=[x.update(**plain) for x in context.avals_in],
+        avals_out=[x.update(**plain) for x in context.avals_out],
+    )
+    return mlir.lower_fun(functools.partial(_on_shards, run))(context, *operands, spec=spec)
+
+
+_call.def_abstract_eval(_types)
+_settled.def_abstract_eval(_types)
 partial_eval.dce_rules[_call] = _drop_unused
 batching.fancy_primitive_batchers[_call] = _map
-mlir.register_lowering(_call, _elsewhere)
-mlir.register_lowering(_call, mlir.lower_fun(functools.partial(_on_shards, _compiled)), "cuda")
+# JAX would build a cached lowering in a function of its own, which hides the operands' origins.
+# JAX 0.10 cannot export a rule that is both uncached and particular to a platform.
+mlir.register_lowering(_call, _settle, cacheable=False)
+mlir.register_lowering(_settled, _elsewhere)
+mlir.register_lowering(_settled, _on_cuda, "cuda")

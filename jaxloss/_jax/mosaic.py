@@ -11,6 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxloss._jax.wanted import filled
+
 # The axis names for clusters in the grid, blocks in a cluster and warpgroups in a block.
 BLOCK, PART, GROUP = "jaxloss_block", "jaxloss_cluster", "jaxloss_warpgroup"
 
@@ -33,37 +35,48 @@ def launch(
 ) -> Any:
     """Runs `body(operands, results, scratch)` on refs, in `blocks` clusters of `parts` blocks.
 
-    Each block has `groups` warpgroups. A scalar operand is passed as a value, not as a ref.
+    Each block has `groups` warpgroups. A scalar operand is passed as a value, not as a ref. Each
+    result is given as a `ShapeDtypeStruct`, or as an array that the kernel updates in place.
     """
-    leaves, structure = jax.tree.flatten((operands, results, scratch))
-    first_result = len(jax.tree.leaves(operands))
-    first_scratch = first_result + len(jax.tree.leaves(results))
-    inputs = leaves[:first_result]
-
-    def on_leaves(*refs: Any) -> None:
-        given = [ref if x.ndim else ref[0] for ref, x in zip(refs, inputs, strict=False)]
-        body(*jax.tree.unflatten(structure, [*given, *refs[first_result:]]))
-
-    on_leaves.__name__ = name
+    inputs, operand_tree = jax.tree.flatten(operands)
+    outputs, result_tree = jax.tree.flatten(results)
+    buffers, scratch_tree = jax.tree.flatten(scratch)
+    new = [x if isinstance(x, jax.ShapeDtypeStruct) else None for x in outputs]
     cluster: Any = {"cluster": (parts,), "cluster_names": (PART,)} if parts * groups > 1 else {}
     threads: Any = {"num_threads": groups, "thread_name": GROUP} if groups > 1 else {}
+    mesh = plgpu.Mesh(grid=(blocks,), grid_names=(BLOCK,), **cluster, **threads)
+    parameters = plgpu.CompilerParams(
+        approx_math=True,
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        # Mosaic would put two barriers on each store. The kernels call `sync` instead.
+        unsafe_no_auto_barriers=True,
+    )
+
+    def join(created: Any, updated: Any) -> Any:
+        both = filled(jax.tree.unflatten(jax.tree.structure(new), created), updated)
+        return jax.tree.unflatten(result_tree, both)
+
+    def run(updated: Any) -> Any:
+        def kernel(*refs: Any) -> None:
+            def in_block(*allocated: Any) -> None:
+                given = [ref if x.ndim else ref[0] for ref, x in zip(refs, inputs, strict=False)]
+                body(
+                    jax.tree.unflatten(operand_tree, given),
+                    join(refs[len(inputs) :], updated),
+                    jax.tree.unflatten(scratch_tree, allocated),
+                )
+
+            pl.run_scoped(in_block, *buffers, collective_axes=mesh.thread_name or ())
+
+        # `plgpu.kernel` would do, but in JAX 0.10 it cannot write to a ref from outside.
+        invariant = jax.sharding.ManualAxisType()  # As the operands are; see `deferred._lower`.
+        types = tuple(x.update(manual_axis_type=invariant) for x in jax.tree.leaves(new))
+        call = pl.kernel(kernel, types, mesh=mesh, compiler_params=parameters, name=name)
+        return call(*map(jnp.atleast_1d, inputs))
+
     with jax.enable_x64(False):
-        outputs = plgpu.kernel(
-            on_leaves,
-            out_type=tuple(leaves[first_result:first_scratch]),
-            scratch_types=tuple(leaves[first_scratch:]),
-            grid=(blocks,),
-            grid_names=(BLOCK,),
-            compiler_params=plgpu.CompilerParams(
-                approx_math=True,
-                lowering_semantics=plgpu.LoweringSemantics.Lane,
-                # Mosaic would put two barriers on each store. The kernels call `sync` instead.
-                unsafe_no_auto_barriers=True,
-            ),
-            **cluster,
-            **threads,
-        )(*map(jnp.atleast_1d, inputs))
-    return jax.tree.unflatten(jax.tree.structure(results), outputs)
+        updated = [None if x else jax.new_ref(y) for x, y in zip(new, outputs, strict=True)]
+        return join(run(updated), jax.tree.map(jax.freeze, updated))
 
 
 @jax.make_jaxpr

@@ -52,20 +52,16 @@ class Stack(Group):
 
 @dataclasses.dataclass(frozen=True)
 class Devices(Group):
-    """The shards of mesh `axes`, each of which holds a group of `local` blocks.
+    """The shards of mesh `axes`.
 
     A merge takes one `pmax` and one `psum`, and a `pmin` if there is an argmax. In a caller's
     `shard_map` it runs outside the custom derivative rule, so JAX transposes the collectives.
     """
 
     axes: Axes
-    local: Group = ALONE
 
     def across(self, reduce: Callable[..., Array], tree: Tree) -> Tree:
-        return packed(_COLLECTIVE[reduce], self.local.across(reduce, tree), self.axes)
-
-    def spread(self, x: Array) -> Array:
-        return self.local.spread(x)
+        return packed(_COLLECTIVE[reduce], tree, self.axes)
 
 
 def counted_from(first: Array, row: RowStats) -> RowStats:

@@ -1,8 +1,7 @@
 """Logits as a product of hidden states and a weight: the matmul, and the two for its gradients."""
 
 import dataclasses
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,36 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._math.numerics import compute_type, differentiated_as
+from jaxloss._sharding.layout import shown_sharding
+
+
+class Gradient(NamedTuple):
+    """The gradient of a tile's logits: `by_row * matrix + uniform`.
+
+    The other two have a value for each row, and None stands for 1 and for 0. The matmuls apply them
+    to their small operands, so no pass over `matrix` has to. `uniform` leaves out padded classes.
+    """
+
+    matrix: Array
+    by_row: Array | None = None
+    uniform: Array | None = None
+
+
+class WeightSum(NamedTuple):
+    """Where a chunk's part of the weight's gradient goes."""
+
+    dtype: Any
+    total: Array | None = None  # The sum of the earlier chunks' parts. None if there is one chunk.
+    is_first: Array | None = None  # With the kernel, `total` then holds anything.
+
+
+def float16_divisor(largest: Array) -> Array:
+    """The power of two that brings `largest` to just under 2**15, the top of float16's range.
+
+    The limit of -120 keeps it a normal float32.
+    """
+    exponent = jnp.frexp(jnp.maximum(largest, 2.0**-120))[1]
+    return jnp.ldexp(jnp.ones_like(largest), jnp.maximum(exponent - 15, -120))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,47 +66,70 @@ class Matmuls:
         rounded = jnp.finfo(self.logits_dtype)
         return lax.reduce_precision(logits, rounded.nexp, rounded.nmant)
 
+    def rounded(self, d_logits: Array) -> Gradient:
+        """In the operands' type. Rows in float16 are scaled into range, whatever the loss scale."""
+        if self.dtype != np.float16:
+            return Gradient(d_logits.astype(self.dtype))
+        divisor = float16_divisor(abs(d_logits).max(1, keepdims=True))
+        return Gradient((d_logits / divisor).astype(self.dtype), divisor)
+
+    def scaled_rows(self, hidden: Array, by_row: Array | None) -> tuple[Array, Array | None]:
+        """`by_row * hidden`, as an operand, and in float16 a factor that is left for the result."""
+        if by_row is None:
+            return hidden, None
+        hidden = hidden.astype(self.compute_dtype) * by_row
+        divisor = float16_divisor(abs(hidden).max()) if self.dtype == np.float16 else None
+        return (hidden if divisor is None else hidden / divisor).astype(self.dtype), divisor
+
     def pull_back(
         self,
         hidden: Array,
         weight: Array,
-        gradient: Array,
-        by_row: Array | None,
+        gradient: Gradient | Array,
         wanted: tuple[bool, bool],
+        weight_dtype: np.dtype,
     ) -> tuple[Array | None, Array | None]:
-        """`d_hidden` and `d_weight` where `wanted`, given `d_logits = by_row * gradient`."""
+        """`d_hidden` in the compute type and `d_weight` in `weight_dtype`, where `wanted`."""
+        if isinstance(gradient, Gradient):
+            return self._pull_back(hidden, weight, gradient, wanted, weight_dtype)
+
+        def by(matmuls: Matmuls) -> Any:
+            return lambda hidden, weight, d_logits: matmuls._pull_back(
+                hidden, weight, matmuls.rounded(d_logits), wanted, weight_dtype
+            )
+
         if self.dtype != np.float16:
-            return self._pull_back(wanted, by_row, hidden, weight, gradient)
-
-        def scaled(hidden: Array, weight: Array, gradient: Array) -> Any:
-            # float16 has a narrow range. Whatever the loss scale, a power of two brings the largest
-            # entry to just under 2**15. The limit of -120 keeps that power a normal float32.
-            power = jnp.maximum(jnp.frexp(jnp.abs(gradient).max())[1] - 15, -120)
-            undo = jnp.ldexp(jnp.ones((), gradient.dtype), power)
-            found = self._pull_back(wanted, None, hidden, weight, gradient / undo)
-            return jax.tree.map(lambda x: x * undo, found)
-
-        # That scaling would overflow a tangent, so derivatives use unscaled float32 matmuls.
+            return by(self)(hidden, weight, gradient)
+        # The scaling of float16 would overflow a tangent, so derivatives use float32 matmuls.
         wide = dataclasses.replace(self, dtype=compute_type(self.dtype))
-        twin = functools.partial(wide._pull_back, wanted, None)
-        return differentiated_as(scaled, twin)(hidden, weight, gradient)
+        return differentiated_as(by(self), by(wide))(hidden, weight, gradient)
 
     def _pull_back(
         self,
-        wanted: tuple[bool, bool],
-        by_row: Array | None,
         hidden: Array,
         weight: Array,
-        gradient: Array,
+        gradient: Gradient,
+        wanted: tuple[bool, bool],
+        weight_dtype: np.dtype,
     ) -> tuple[Array | None, Array | None]:
-        wide, d_hidden, d_weight = self.compute_dtype, None, None
+        (matrix, by_row, uniform), wide = gradient, self.compute_dtype
+        assert uniform is None, "only the kernel's matmuls add it"
+        d_hidden = d_weight = None
         if wanted[0]:
-            d_hidden = self._dot(gradient, 1, weight, self.class_axis, wide)
+            d_hidden = self._dot(matrix, 1, weight, self.class_axis, wide)
             d_hidden = d_hidden if by_row is None else d_hidden * by_row
         if wanted[1]:
-            hidden = hidden if by_row is None else hidden.astype(wide) * by_row
-            first, second = (hidden, gradient) if self.class_axis else (gradient, hidden)
-            d_weight = self._dot(first, 0, second, 0, wide)
+            hidden, factor = self.scaled_rows(hidden, by_row)
+            over = 0
+            if self.dtype == np.float32:
+                # In TF32 an H100 takes half as long again if neither operand has the summed axis
+                # last. Flattening behind a barrier makes XLA carry out the transpose.
+                flat, over = lax.optimization_barrier(hidden.T.ravel()), 1
+                hidden = flat.reshape(hidden.shape[::-1])
+            direct = factor is None and weight_dtype == self.dtype and wide != np.float64
+            sides = (hidden, over, matrix, 0) if self.class_axis else (matrix, 0, hidden, over)
+            d_weight = self._dot(*sides, weight_dtype if direct else wide)
+            d_weight = (d_weight if factor is None else d_weight * factor).astype(weight_dtype)
         return d_hidden, d_weight
 
     def _dot(self, a: Array, over_a: int, b: Array, over_b: int, result: np.dtype) -> Array:
@@ -117,3 +169,17 @@ class Product:
     def logits(self) -> Array:
         logits = self.matmuls.logits(self.hidden, self.weight)
         return logits if self.bias is None else logits + self.bias
+
+    def with_hidden(self, hidden: Array) -> "Product":
+        return dataclasses.replace(self, hidden=hidden)
+
+    def vectors(self, classes: Array) -> Array:
+        """The weight's vector for each of `classes`, as rows."""
+        axis = self.matmuls.class_axis
+        at = (slice(None), classes) if axis else classes
+        found = self.weight.at[at].get(mode="clip", out_sharding=shown_sharding(self.hidden))
+        return found.T if axis else found
+
+    def summed_over_classes(self) -> Array:
+        """The sum of the weight's vectors, as one row in the compute type."""
+        return self.weight.sum(self.matmuls.class_axis, dtype=self.dtype)[None]

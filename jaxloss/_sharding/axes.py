@@ -113,10 +113,18 @@ def share_cotangent(x: Array, axes: Axes) -> Array:
     return _vary(lax.pmean(x, apart), _varying(x)) if apart else x
 
 
-def zeros_as(like: Any, shape: tuple[int, ...], *others: Array) -> Array:
-    """Zeros of the dtype of the aval `like`, varying over its manual axes and those of `others`."""
+def zeros_as(like: Any, shape: tuple[int, ...], *others: Array, filled: bool = True) -> Array:
+    """Zeros of the dtype of the aval `like`, varying over its manual axes and those of `others`.
+
+    Unless `filled`, the array may hold anything, which saves writing it.
+    """
     axes = _varying(others) | getattr(like.manual_axis_type, "varying", frozenset())
-    return _vary(jnp.zeros(shape, like.dtype), axes)
+    return _vary((jnp.zeros if filled else lax.empty)(shape, like.dtype), axes)
+
+
+def is_summed(x: Array, others: Any) -> bool:
+    """Whether `sum_as` will sum the gradient of `x` over devices, if `x` meets `others`."""
+    return not _varying(others) <= _varying(x)
 
 
 def sum_as(gradient: Array, like: Array) -> Array:

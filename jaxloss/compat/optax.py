@@ -11,6 +11,7 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import jaxloss
+from jaxloss._jax.origin import INLINE
 from jaxloss.compat._arguments import array, errors_as, is_floating
 from jaxloss.compat._forward_mode import in_both_modes
 
@@ -146,7 +147,8 @@ def _of_soft(axis: int, logits: Any, labels: Any, where: Any) -> Array:
     return jaxloss.cross_entropy(logits, labels, axis=axis, mask=where, reduction="none")
 
 
-@functools.partial(jax.jit, static_argnums=0)
+# Inlined, so that the choice of a kernel can see how the caller computes the logits.
+@functools.partial(jax.jit, static_argnums=0, inline=INLINE)
 def _of_any_integers(axis: int, logits: Array, labels: Array, where: Array | None) -> Array:
     """Labels out of range are ignored, and the loss of a large one is then made NaN."""
     last = min(max(logits.shape[axis] - 1, 0), jnp.iinfo(labels.dtype).max)

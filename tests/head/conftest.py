@@ -14,7 +14,7 @@ def exact_products_and_narrow_strips():
         yield
 
 
-@pytest.fixture(params=["fast", *slow("lean", "autodiff")])
+@pytest.fixture(params=["stored", "fast", *slow("lean", "autodiff")])
 def route(request):
     """The keywords that pick one way to run the head. `typed_routes` adds the kernel's."""
     *kernel, name = request.param.split(" ")

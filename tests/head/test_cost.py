@@ -82,7 +82,7 @@ def loop_conditions(jaxpr):
             yield from loop_conditions(inner)
 
 
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_mapped_examples_share_their_loops(schedule):
     """A loop with a condition for each example copies all its state at every step."""
     hidden, table, _, labels = head_problem((2, 24), 3, 9)

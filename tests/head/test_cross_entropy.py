@@ -25,7 +25,7 @@ from tests.helpers import (
 TABLE = f32([[1, 0], [0, 1], [1, 1]])
 # The gradient of the logits is rounded for the products, and each result once more.
 BOUNDS = {"float32": 1e-5, "bfloat16": 2**-7, "float16": 2**-10}
-schedules = pytest.mark.parametrize("schedule", ["fast", "lean"])
+schedules = pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 both_types, one_type = typed_routes(), typed_routes(dtypes=["float32"])
 
 
@@ -60,7 +60,7 @@ def check(arrays, route, layout="vh", **options):
         near(*pair, BOUNDS[hidden.dtype.name])
 
 
-@typed_routes(["fast", "lean"], ["float32"])
+@typed_routes(["stored", "fast", "lean"], ["float32"])
 @pytest.mark.parametrize(
     ("batch", "features", "classes", "chunk", "layout"),
     [
@@ -99,7 +99,7 @@ def test_the_gpu_formulation(schedule):
         check(arrays, {"schedule": schedule}, **every_option((21,), 2111, 2000))
 
 
-@typed_routes(["fast", "lean"])
+@typed_routes(["stored", "fast", "lean"])
 def test_metrics_and_a_normalizer(route, dtype):
     hidden, table, bias, labels = head_problem((21,), 12, 2111, dtype=jnp.dtype(dtype))
     options = every_option((21,), 2111) | {"normalizer": 7.0, "label_smoothing": 0}
@@ -151,7 +151,7 @@ def test_tied_embeddings(route):
     near(jax.jit(jax.grad(loss))(table), want)
 
 
-@typed_routes(["fast", "lean"], ["bfloat16"])
+@typed_routes(["stored", "fast", "lean"], ["bfloat16"])
 def test_float32_master_weights(route, dtype):
     hidden, table, bias, labels = head_problem((21,), 12, 2111, dtype=jnp.dtype(dtype))
     check((hidden, f32(table), bias, labels), route)
@@ -188,7 +188,7 @@ def test_nan_in_ignored_rows_and_padding(route, dtype):
     assert all(np.isfinite(f32(g)).all() and not g[-1].any() for g in gradients)
 
 
-@typed_routes(["fast", "lean"], ["float32"])
+@typed_routes(["stored", "fast", "lean"], ["float32"])
 def test_checkify_sees_no_nan_in_skipped_tokens_or_padding(route, dtype):
     hidden, table, _, labels = head_problem((300,), 8, 6, 5, jnp.dtype(dtype))
     table[5], labels[5:] = NAN, -100
@@ -236,8 +236,8 @@ def test_strips_of_minus_infinity(route, dtype):
     hidden, table = jnp.zeros((1, 2), dtype), jnp.ones((2111, 2), dtype)
     value, gradients = with_gradients(hidden, table, [2110], bias, **route)
     close(value, 0.31326169)
-    # The kernel sums the bias's gradient from the rounded one of the logits.
-    bound = BOUNDS[dtype if by_kernel(route) else "float32"]
+    # The kernel and "stored" sum the bias's gradient from the rounded one of the logits.
+    bound = BOUNDS[dtype if by_kernel(route) or route.get("schedule") == "stored" else "float32"]
     close(gradients[2], np.pad([0.26894142, -0.26894142], (2109, 0)), bound)
     assert np.isfinite(f32(gradients[0])).all()
 

@@ -91,7 +91,7 @@ def test_global_arrays(name, style, kind):
     mesh, turn = cpu_mesh(shape, kind), list(LAYOUTS).index(name) + (style == "plain")
     arrays, options, want = make_case()
     options |= {"mesh": mesh, **names} if style == "mesh" else {}
-    options["schedule"] = ("fast", "lean")[(turn + (kind == AUTO)) % 2]
+    options["schedule"] = ("stored", "fast", "lean")[(turn + (kind == AUTO)) % 2]
     specs = (rows, columns, columns[:1], rows)
     arrays = [place(mesh, x, *spec) for x, spec in zip(arrays, specs, strict=True)]
     with in_context(mesh, turn // 2 % 2):
@@ -104,7 +104,7 @@ def test_global_arrays(name, style, kind):
 
 @pytest.mark.parametrize("grad_inside", [False, True], ids=["grad outside", "grad inside"])
 @pytest.mark.parametrize("check_vma", [False, True], ids=["unchecked", "checked"])
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_inside_shard_map(schedule, check_vma, grad_inside):
     arrays, options, want = make_case(mask=True, weights=1.0)
     options |= NAMES | {"schedule": schedule}
@@ -147,7 +147,7 @@ def test_bfloat16_at_sizes_that_do_not_divide(kind, width, batch):
         near(*pair, 2**-7)
 
 
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_devices_add_their_gradients_before_rounding(schedule):
     """Each device's part overflows float16, and the parts cancel."""
     hidden, table = (

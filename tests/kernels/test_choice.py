@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxloss
 from jaxloss._backends import choice
+from jaxloss.compat.optax import softmax_cross_entropy_with_integer_labels
 from tests import oracle
 from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, place, problem
 from tests.kernels.test_dense import BF16, F32, LARGE_SHAPES, SHAPES
@@ -81,6 +82,52 @@ def test_by_default_xla_keeps_what_the_kernel_lacks_or_loses():
         assert not kernels_in(loss, dtype=jnp.float64)
 
 
+def matmul(x):
+    return x @ jnp.ones((x.shape[-1], LARGE[1]), x.dtype)
+
+
+PRODUCERS = {
+    "a matmul": (matmul, True),
+    "a bias": (lambda x: matmul(x) + jnp.ones((1, LARGE[1]), x.dtype) * x[0, 0], True),
+    "a jitted model": (jax.jit(lambda x: matmul(x.reshape(2, -1, 64)).reshape(LARGE)), True),
+    "a cast": (lambda x: matmul(x).astype(F32), False),
+    "a cast in a jitted model": (jax.jit(lambda x: matmul(x).astype(F32)), False),
+    "a shift": (lambda x: matmul(jnp.concatenate([x, x[:1]]))[:-1], False),
+    "fewer classes": (lambda x: matmul(x)[:, :-128], False),
+    "a cap": (lambda x: jnp.tanh(matmul(x)), False),
+    "a sum of two": (lambda x: matmul(x) + matmul(x * 2), False),
+}
+LOSSES = {
+    "mean": jaxloss.cross_entropy,
+    "by row": lambda *args: jaxloss.cross_entropy(*args, reduction="none").sum(),
+    "compat": lambda *args: softmax_cross_entropy_with_integer_labels(*args).sum(),
+}
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+@pytest.mark.every_jax
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_default_takes_the_kernel_only_for_logits_that_lie_in_memory(loss):
+    def has_kernel(producer, transform=jax.value_and_grad):
+        function = transform(lambda x, y: LOSSES[loss](producer(x), y))
+        return bool(kernels_in(function, (LARGE[0], 64)))
+
+    assert {name: has_kernel(producer) for name, (producer, _) in PRODUCERS.items()} == {
+        name: expected for name, (_, expected) in PRODUCERS.items()
+    }
+    assert not has_kernel(PRODUCERS["a cast"][0], lambda f: f)
+    assert has_kernel(matmul, lambda f: f) or loss == "compat"  # Its `custom_jvp` hides the logits.
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+def test_a_cast_outside_a_jitted_loss_or_before_a_named_kernel():
+    def step(loss):
+        return jax.value_and_grad(lambda x, y: loss(x.astype(F32), y))
+
+    assert not kernels_in(step(jax.jit(jaxloss.cross_entropy)))
+    assert kernels_in(step(functools.partial(jaxloss.cross_entropy, **KERNEL)))
+
+
 @pytest.mark.usefixtures("pretend_gpu")
 @pytest.mark.parametrize("spec", [P("data"), P("data", "model")], ids=str)
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
@@ -90,7 +137,10 @@ def test_a_kernel_only_ever_sees_a_shard(kind, spec):
     labels = jax.ShapeDtypeStruct((8192,), jnp.int32, sharding=NamedSharding(mesh, P("data")))
     text = lowered(jax.value_and_grad(jaxloss.cross_entropy), x, labels)
     operands = re.findall(r"custom_call @mosaic_gpu.* : \(tensor<(\w+)>", text)
-    assert operands == ([f"4096x{32768 // len(spec)}xbf16"] if kind == EXPLICIT else [])
+    assert operands == (["4096x32768xbf16"] if (kind, len(spec)) == (EXPLICIT, 1) else [])
+    if kind == EXPLICIT:
+        text = lowered(jax.grad(functools.partial(jaxloss.cross_entropy, **KERNEL)), x, labels)
+        assert f"(tensor<4096x{32768 // len(spec)}xbf16>" in re.findall("@mosaic_gpu.*", text)[0]
 
 
 @pytest.mark.parametrize("pretend_gpu", ["8.0"], indirect=True)

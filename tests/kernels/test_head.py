@@ -29,7 +29,7 @@ from tests.kernels.test_meshes import mesh_of
 pytestmark = pytest.mark.kernel
 
 BF16, KERNEL = jnp.bfloat16, {"implementation": "mosaic_gpu"}
-schedules = pytest.mark.parametrize("schedule", ["fast", "lean"])
+schedules = pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 large = pytest.mark.gpu  # Too large for the interpreter.
 
 

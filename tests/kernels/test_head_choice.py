@@ -26,13 +26,15 @@ def types(tokens=1024, features=64, weight=(32771, 64), dtype=BF16, sharding=Non
 
 
 def kernels_in(function, *args):
-    """What each kernel writes."""
-    calls = re.findall(r"custom_call @mosaic_gpu.*-> (.*)", lowered(function, *args or types()))
-    names = {(True, False): "sums", (True, True): "exponentials", (False, True): "gradient"}
-    return {names["xf32" in results, "xbf16" in results] for results in calls}
+    """The uses of the kernel that forms the logits. The gradients' matmuls must come with them."""
+    text = lowered(function, *args or types())
+    names = set(re.findall(r'kernel_name = "head_(\w+?)(?:_mosaic_gpu_kernel)?"', text))
+    matmuls = {"hidden_gradient", "weight_gradient"}
+    assert not names & matmuls or "dot_general" not in text or "exponentials" in names
+    return names - matmuls
 
 
-def loss(**options):
+def loss(def loss(**options):
     return functools.partial(jaxloss.linear_cross_entropy, **options)
 
 

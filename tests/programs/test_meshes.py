@@ -32,7 +32,7 @@ def on_the_cpu():
 
 
 @pytest.mark.parametrize("binder", ["vmap", *ON_DEVICES, "shard_map, varying rows"])
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 @pytest.mark.parametrize("name", ["linear_cross_entropy", "linear_distillation_loss"])
 def test_each_shard_of_the_classes_has_its_own_cotangent(name, schedule, binder):
     others = TEACHER if "distillation" in name else {"labels": LABELS}
@@ -59,7 +59,7 @@ def test_the_head_serialises_under_an_ambient_mesh(kind):
         jax.tree.map(near, jax.device_get(got), jax.device_get(step(*arrays)))
 
 
-@pytest.mark.parametrize("schedule", ["fast", "lean"])
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_a_rule_traced_after_its_vmap_has_returned(schedule):
     """The metrics stay unmapped too."""
 

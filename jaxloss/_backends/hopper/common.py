@@ -12,10 +12,19 @@ Result = TypeVar("Result")
 
 
 class Results(NamedTuple):
-    """What a kernel on logits or on the head writes. Either part may be None."""
+    """What a kernel on logits or on the head writes. Any part may be None."""
 
     rows: Any  # `RowStats`.
-    matrix: Any  # One entry for each logit: the gradient, or the exponentials.
+    matrix: Any  # One entry for each logit, such as its gradient or its exponential.
+    offsets: Any = None  # Those of `half_logits`.
+
+
+class Fallback(NamedTuple):
+    """XLA's way to a kernel's results, for a choice that is made when the program is lowered."""
+
+    run: Callable[..., Any]  # Takes the kernel's operands, and returns all its results.
+    rank: int  # Of the first operand, without the axes of a `vmap`.
+    is_better: Callable[[str], bool]  # Given the `_jax.origin` of the first operand.
 
 
 def on_cuda(
@@ -36,8 +45,10 @@ def defer(
     results: Any,
     *operands: Any,
     rank: int | None = None,
+    fallback: Fallback | None = None,
 ) -> Any:
     """`deferred.call`, imported late so that its rules are registered only if a kernel is used."""
     from jaxloss._jax import deferred
 
-    return deferred.call(implementation == MOSAIC_GPU, kernel, rank, results, *operands)
+    named = implementation == MOSAIC_GPU
+    return deferred.call(named, kernel, rank, None if named else fallback, results, *operands)

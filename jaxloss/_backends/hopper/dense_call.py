@@ -8,16 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._backends.hopper.common import Results, defer
+from jaxloss._backends import choice
+from jaxloss._backends.hopper.common import Fallback, Results, defer
 from jaxloss._backends.hopper.partials import LossVjp, RowInputs, complete
+from jaxloss._backends.xla_gpu.gradient import gradient
 from jaxloss._math.numerics import leading
-from jaxloss._math.stats import Argmax, Block, Form, RowStats, Sums
+from jaxloss._math.stats import Argmax, Block, Form, Route, RowStats, Sums, columns
 
 
 def measure(
-    implementation: str | None, block: Block, loss_vjp: LossVjp | None = None, others: Any = None
+    implementation: str | None, block: Block, in_xla: Route, loss_vjp: LossVjp | None = None, others: Any = None
 ) -> tuple[RowStats, Any]:
-    """The statistics and, given `loss_vjp`, the gradient in the logits."""
+    """The statistics and, given `loss_vjp`, the gradient in the logits.
+
+    Unless the kernel was asked for by name, `in_xla` may take its place when the call is lowered.
+    """
     form, values, label = block.form, block.values, block.label
     assert label is not None
     classes = None if block.class_mask is None else block.class_mask.sum(dtype=jnp.int32)
@@ -29,14 +34,30 @@ def measure(
     smoothing = number if form.smooths else None
     sums = Sums(number, smoothing_sum=smoothing, smoothing_mass=smoothing, shifted_target=number)
     argmax = Argmax._make((number, (label, jnp.int32))) if form.wants_argmax else None
-    gradient = None if loss_vjp is None else (values, values.dtype)
-    wanted = Results(RowStats(sums, number, argmax=argmax), gradient)
+    matrix = None if loss_vjp is None else (values, values.dtype)
+    wanted = Results(RowStats(sums, number, argmax=argmax), matrix)
     # The class axis is counted from the end, because `vmap` adds its axes in front.
     from_the_end = dataclasses.replace(form, axis=form.axis - values.ndim)
-    found = defer(
-        implementation, functools.partial(_kernel, from_the_end, loss_vjp), wanted, values, rows
+    kernel = functools.partial(_kernel, from_the_end, loss_vjp)
+    fallback = Fallback(
+        functools.partial(_without_kernel, form, in_xla, loss_vjp),
+        values.ndim,
+        functools.partial(choice.leaves_to_xla, jax.typeof(values)),
     )
+    found = defer(implementation, kernel, wanted, values, rows, fallback=fallback)
     return complete(block, found.rows), found.matrix
+
+
+def _without_kernel(
+    form: Form, in_xla: Route, loss_vjp: LossVjp | None, values: Array, rows: RowInputs
+) -> Results:
+    class_mask = None if rows.classes is None else columns(values, form.axis) < rows.classes
+    row_mask = jnp.ones_like(rows.label, bool) if rows.row_mask is None else rows.row_mask
+    block = Block(values, rows.label, None, None, rows.scale, row_mask, class_mask, form)
+    row = in_xla(block)
+    sums = row.sums._replace(target_mass=None, has_target=None)
+    matrix = None if loss_vjp is None else gradient(1, block, row, loss_vjp(row.shift, sums, rows))
+    return Results(RowStats(sums, row.shift, argmax=row.argmax), matrix)
 
 
 def _kernel(

@@ -1,7 +1,8 @@
-"""Calls the fused head's kernel for a tile's statistics, exponentials or gradient.
+"""Calls the fused head's kernels: the one that forms a tile's logits, and the gradients' matmuls.
 
 Each function takes a block whose values are a `Product`, which the kernel multiplies out in
-registers. Nothing here is differentiated.
+registers. The rows that count come first. The kernels skip the others, whose part of a matrix may
+then hold anything, and no call waits for the host. Nothing here is differentiated.
 """
 
 import dataclasses
@@ -13,19 +14,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends import scaled_exp
+from jaxloss._backends import half_logits, scaled_exp
 from jaxloss._backends.hopper.common import Results, defer
-from jaxloss._backends.hopper.head_types import ALIGNMENTS, Request
+from jaxloss._backends.hopper.head_types import (
+    ALIGNMENTS,
+    HiddenRequest,
+    Request,
+    WeightRequest,
+    Writes,
+)
 from jaxloss._backends.hopper.partials import complete, conclude
 from jaxloss._backends.scaled_exp import Exponentials
 from jaxloss._backends.xla_gpu import gradient
+from jaxloss._backends.xla_gpu.slabs import GROUP
 from jaxloss._math import stats
+from jaxloss._math.product import Gradient, Product, WeightSum
 from jaxloss._math.stats import Block, Form, RowStats, Sums, keep
 from jaxloss._sharding.axes import vary_alike
-from jaxloss._sharding.layout import shown_sharding
 
 # How far a row's largest exponent, `scale * (score - shift)`, may lie below and above 0 for a
-# guessed shift to be accepted. See `HeadKernel.exponentials`.
+# guessed shift to be accepted. See `_is_astray`.
 _MOST_LAG, _MOST_LEAD = 0.5, math.log(scaled_exp.LARGEST_SUM)
 
 
@@ -35,43 +43,86 @@ class HeadKernel:
     class_axis: int
     sharded: bool  # Whether other devices hold some of the classes.
 
-    def copies(self, weight: Array) -> bool:
-        """Whether the kernel needs a cast or padded copy of `weight`."""
-        return weight.dtype != jnp.bfloat16 or any(
+    def copies(self, weight: Array, dtype: Any) -> bool:
+        """Whether the kernel needs a cast or padded copy of `weight`, for matmuls in `dtype`."""
+        return weight.dtype != dtype or any(
             size % multiple
             for size, multiple in zip(weight.shape, ALIGNMENTS[self.class_axis], strict=True)
         )
 
     def statistics(self, block: Block) -> RowStats:
-        return _conclude(block, self._call(block).rows)
+        return _conclude(block, self._call("sums", block).rows)
+
+    def logits(self, block: Block) -> tuple[RowStats, Array]:
+        rows, matrix, _ = self._call("logits", block)
+        return _conclude(block, rows), matrix
+
+    def half_logits(self, block: Block) -> tuple[RowStats, Array, Array]:
+        """The statistics, and the results of `half_logits.compress`."""
+        rows, matrix, offsets = self._call("half_logits", block, code=half_logits.code_for(block))
+        return _conclude(block, rows), matrix, offsets
 
     def exponentials(self, block: Block) -> Exponentials:
-        """`scaled_exp.exponentials` by the kernel, which also finds each row's largest logit."""
+        """`scaled_exp.exponentials` by the kernel, which also finds each row's largest logit.
 
-        @jax.jit  # Lowered once for both attempts.
-        def attempt(largest: Array) -> tuple[Exponentials, Array]:
+        The second attempt always runs, and usually finds no rows to compute. For the neighbours of
+        a row that went astray, it writes the same entries again.
+        """
+
+        def attempt(state: Any, _: None) -> Any:
+            largest, needed, matrix = state
             shift = gradient.masked_shift(block, stats.shift_for(largest, block.form))
-            rows, unfinished = self._call(block, shift)
-            row = _conclude(block, rows)._replace(target_logit=rows.target_logit)
-            return Exponentials(row, unfinished), rows.top
+            given = {"needed": needed, "shift": shift, "matrix": matrix}
+            rows, matrix, _ = self._call("exponentials", block, **given)
+            row = _conclude(block, rows)
+            astray = needed & _is_astray(block, row, rows.top)
+            return (jnp.where(astray, rows.top, largest), astray, matrix), (row, astray)
 
-        first, top = attempt(self._guess(block))
-        # XLA computes the guess, and may round it differently from the kernel's logits. For large
-        # logits that matters, so the shift is checked against the kernel's maximum on both sides. A
-        # shift more than `_MOST_LAG` above it makes the row's total of exponentials small, which
-        # the loss does not allow for. A shift more than `_MOST_LEAD` below it makes one exponential
-        # exceed `LARGEST_SUM`. That may be the target's, which is not in the sum that `settle`
-        # checks.
-        form, scale = block.form, block.scale
-        lead = stats.distance_from(first.row.shift, stats.shift_for(top, form), scale, form.steep)
-        lead = stats.exponent(lead, scale)
-        astray = keep(block.row_mask, (lead < -_MOST_LAG) | (lead > _MOST_LEAD), False)
-        return scaled_exp.settle(first, lambda: attempt(top)[0], astray.any())
+        blank = lax.empty(block.values.shape, block.values.hidden.dtype)
+        start = vary_alike((self._guess(block), block.row_mask, blank))
+        (_, _, matrix), (rows, astray) = lax.scan(attempt, start, length=2)
+        return Exponentials(jax.tree.map(lambda x: jnp.where(astray[0], x[1], x[0]), rows), matrix)
 
     def gradient(self, block: Block, row: RowStats, cotangent: Sums) -> Array:
         """The gradient in the block's values, in the type of the matmul's operands."""
         shift = gradient.masked_shift(block, row.shift)
-        return self._call(block, shift, gradient.masked_cotangent(block, cotangent)).matrix
+        d_sums = gradient.masked_cotangent(block, cotangent)
+        return self._call("gradient", block, shift=shift, d_sums=d_sums).matrix
+
+    def pull_back(
+        self,
+        product: Product,
+        d_logits: Gradient,
+        count: Array,
+        wanted: tuple[bool, bool],
+        into: WeightSum,
+        class_mask: Array | None,
+    ) -> tuple[Array | None, Array | None]:
+        """`Matmuls.pull_back` for the first `count` rows, which also adds `into.total`."""
+        (matrix, by_row, uniform), matmuls = d_logits, product.matmuls
+        hidden, weight, d_hidden, d_weight = product.hidden, product.weight, None, None
+        if wanted[0]:
+            inputs: Any = vary_alike(HiddenRequest(matrix, weight, count))
+            like: Any = inputs.matrix, jnp.float32, hidden.shape[1]
+            kernel = functools.partial(_hidden_gradient, self.class_axis)
+            d_hidden = defer(self.implementation, kernel, like, inputs, rank=2)
+            d_hidden = d_hidden if by_row is None else d_hidden * by_row
+            if uniform is not None:
+                d_hidden += uniform * product.summed_over_classes()
+            # With this order, the temporaries above are gone before the larger result is allocated.
+            d_hidden, hidden = lax.optimization_barrier((d_hidden, hidden))
+        if wanted[1]:
+            outer = None
+            if uniform is not None:
+                ones = keep(class_mask, jnp.ones((1, matrix.shape[1]), jnp.float32))
+                outer = ones, (uniform * hidden.astype(jnp.float32)).sum(0, keepdims=True)
+            scaled, factor = matmuls.scaled_rows(hidden, by_row)
+            inputs = WeightRequest(matrix, scaled, count, factor, outer, into.total, into.is_first)
+            inputs = vary_alike(inputs)
+            like = inputs.matrix, into.dtype, *weight.shape
+            kernel = functools.partial(_weight_gradient, self.class_axis)
+            d_weight = defer(self.implementation, kernel, like, inputs, rank=2)
+        return d_hidden, d_weight
 
     def _guess(self, block: Block) -> Array:
         """A logit near the top of each row, computed without the full matmul.
@@ -86,24 +137,22 @@ class HeadKernel:
         assert label is not None
         has_target = stats.holds(block, label)
 
-        def vectors(column: Array) -> Array:
-            at = (slice(None), column) if axis else column
-            found = weight.at[at].get(mode="clip", out_sharding=shown_sharding(hidden))
-            return found.T if axis else found
-
         def biased(logits: Array, column: Array) -> Array:
             return logits if bias is None else logits + stats.look_up(bias[0], column)
 
         guesses = []
         if not axis:
-            chosen = vectors(keep(has_target, label)[:, 0])
+            chosen = product.vectors(keep(has_target, label)[:, 0])
             terms = hidden.astype(block.dtype) * chosen.astype(block.dtype)
             guesses.append(keep(has_target, biased(terms.sum(1, keepdims=True), label), -jnp.inf))
         if axis or self.sharded:
             spare = jnp.minimum(stats.columns(label, 0), weight.shape[axis] - 1)
             few = jnp.where(has_target, label, spare)[: scaled_exp.SAMPLE].T
             sample = lax.dot(
-                hidden, vectors(few[0]).T, precision="default", preferred_element_type=block.dtype
+                hidden,
+                product.vectors(few[0]).T,
+                precision="default",
+                preferred_element_type=block.dtype,
             )
             class_mask = (
                 None if block.class_mask is None else stats.look_up(block.class_mask[0], few)
@@ -111,34 +160,59 @@ class HeadKernel:
             guesses.append(keep(class_mask, biased(sample, few), -jnp.inf).max(1, keepdims=True))
         return functools.reduce(jnp.maximum, guesses)
 
-    def _call(self, block: Block, shift: Any = None, d_sums: Any = None) -> Any:
-        row_mask, class_mask, form = block.row_mask, block.class_mask, block.form
-        assert row_mask is not None
-        tokens: Any = jnp.int32(len(row_mask))
-        if shift is None:  # Trailing ignored rows can be skipped, unless a matrix is written.
-            tokens = keep(row_mask, 1 + stats.columns(row_mask, 0)).max()
-        class_range = None
+    def _call(self, writes: Writes, block: Block, **given: Any) -> Any:
+        class_mask, form, class_range = block.class_mask, block.form, None
         if class_mask is not None:
             first = lax.argmax(class_mask.ravel(), 0, jnp.int32)
             class_range = first, first + class_mask.sum(dtype=jnp.int32)
         product = block.values
         factors = product.hidden, product.weight, product.bias
-        inputs = Request(block.label, *factors, block.scale, tokens, class_range, shift, d_sums)
-        inputs = vary_alike(inputs)
-        rows = None
-        if d_sums is None:
-            rows = jax.tree.map(lambda x: (inputs.label, x.dtype), inputs.empty_row(form))
-        matrix = inputs.label, product.hidden.dtype, product.shape[1]
-        wanted = Results(rows, None if shift is None else matrix)
-        kernel = functools.partial(_kernel, form, self.class_axis)
+        inputs = Request(block.label, *factors, block.scale, block.row_mask, class_range)
+        inputs = vary_alike(inputs._replace(**given))
+        label, classes = inputs.label, product.shape[1]
+        rows = jax.tree.map(lambda x: (label, x.dtype), inputs.empty_row(form))
+        wanted = Results(
+            None if writes == "gradient" else rows,
+            None if writes == "sums" else (label, inputs.matrix_dtype(writes), classes),
+            (label, block.dtype, -(-classes // GROUP)) if inputs.code else None,
+        )
+        kernel = functools.partial(_kernel, form, self.class_axis, writes)
         return defer(self.implementation, kernel, wanted, inputs, rank=2)
 
 
+def _is_astray(block: Block, row: RowStats, top: Array) -> Array:
+    """The rows whose guessed shift lies too far from `top`, their largest logit.
+
+    XLA computes the guess, and may round it differently from the kernel's logits. For large logits
+    that matters, so the shift is checked on both sides. A shift more than `_MOST_LAG` above the
+    maximum makes the row's total of exponentials small, which the loss does not allow for. A shift
+    more than `_MOST_LEAD` below it makes one exponential exceed `LARGEST_SUM`. That may be the
+    target's, which is not in the sum that `overflows` checks.
+    """
+    form, scale = block.form, block.scale
+    lead = stats.distance_from(row.shift, stats.shift_for(top, form), scale, form.steep)
+    lead = stats.exponent(lead, scale)
+    return (lead < -_MOST_LAG) | (lead > _MOST_LEAD) | scaled_exp.overflows(row)
+
+
 def _conclude(block: Block, rows: RowStats) -> RowStats:
-    return complete(block, conclude(block.form, rows, block.scale))
+    row = complete(block, conclude(block.form, rows, block.scale))
+    return row._replace(target_logit=rows.target_logit)
 
 
-def _kernel(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Results:
+def _kernel(form: Form, class_axis: int, writes: Writes, wanted: Results, inputs: Any) -> Results:
     from jaxloss._backends.hopper import head_kernel
 
-    return head_kernel.run(form, class_axis, wanted, inputs)
+    return head_kernel.run(form, class_axis, writes, wanted, inputs)
+
+
+def _hidden_gradient(class_axis: int, _: Any, inputs: HiddenRequest) -> Array:
+    from jaxloss._backends.hopper import gradient_matmul
+
+    return gradient_matmul.hidden_gradient(class_axis, inputs)
+
+
+def _weight_gradient(class_axis: int, wanted: Any, inputs: WeightRequest) -> Array:
+    from jaxloss._backends.hopper import gradient_matmul
+
+    return gradient_matmul.weight_gradient(class_axis, wanted.dtype, inputs)

@@ -5,7 +5,7 @@ own entries of a share, as in the dense kernel. XLA merges the shares after the 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import jax
@@ -16,12 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.hopper import partials
 from jaxloss._backends.hopper.common import Results
-from jaxloss._backends.hopper.head_types import ALIGNMENTS, LINE, Request
-from jaxloss._backends.hopper.matmul import PAIR, TILE, Job, Matmul, choose_grid
+from jaxloss._backends.hopper.head_types import ALIGNMENTS, LINE, Request, Writes
+from jaxloss._backends.hopper.matmul import PAIR, TILE, Job, Matmul
 from jaxloss._backends.hopper.partials import Edge, Fragment, RowInputs
+from jaxloss._backends.hopper.pipeline import choose_grid, line_of
 from jaxloss._jax.inline import inlined
 from jaxloss._jax.mosaic import full, load, side_by_side, store
-from jaxloss._jax.wanted import only
+from jaxloss._jax.wanted import filled, only
 from jaxloss._math.merge import Group, Stack, merge
 from jaxloss._math.stats import Form, RowStats, keep
 from jaxloss._sharding.layout import pad_to
@@ -30,51 +31,62 @@ _LAYOUT = plgpu.Layout.WGMMA
 _PIECE = (TILE, 8)  # The narrowest part of a tile in which every thread has entries.
 
 
-def run(form: Form, class_axis: int, wanted: Results, inputs: Request) -> Results:
-    tokens, classes = len(inputs.hidden), inputs.weight.shape[class_axis]
-    inputs = _aligned(inputs, class_axis)
-    matmul = Matmul(len(inputs.hidden), inputs.hidden.shape[1], classes, class_axis, *choose_grid())
+def run(form: Form, class_axis: int, writes: Writes, wanted: Results, given: Request) -> Results:
+    tokens, classes = len(given.hidden), given.weight.shape[class_axis]
+    inputs = _aligned(given, class_axis)
+    matmul = Matmul(len(inputs.hidden), inputs.hidden.shape[1], classes, class_axis, choose_grid())
     tile = (inputs.label // TILE).reshape(-1, TILE, 1)
     every_tile = jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)
-    labelled = (tile == every_tile[None, None]).any(1)
+    labelled = (tile == every_tile[None, None]).any(1).astype(jnp.int32)
+    needed = inputs.needed.reshape(-1, matmul.band).any(1)
+    numbers = jnp.nonzero(needed, size=len(needed))[0].astype(jnp.int32)
+    bands = numbers, needed.sum(dtype=jnp.int32)
 
-    shares = matrix = None
-    if inputs.d_sums is None:
-        shape = (matmul.shares, *inputs.label.shape)
-        shares = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(shape, x.dtype), inputs.empty_row(form)
-        )
-    if inputs.shift is not None:
-        # The matrix is at least two `LINE`s wide. With only one, Mosaic drops the index of the
-        # line, and stores that lie past the last column would land on that line.
-        shape = (len(inputs.hidden), max(classes + -classes % LINE, 2 * LINE))
-        matrix = jax.ShapeDtypeStruct(shape, inputs.hidden.dtype)
-    shares, matrix = matmul.launch(
-        partial(_Consumer, form, classes),
-        inputs._replace(labelled=labelled.astype(jnp.int32)),
-        Results(shares, matrix),
-        name="head_sums" if matrix is None else "head_exponentials" if shares else "head_gradient",
+    shares, matrix, offsets = matmul.launch(
+        partial(_Consumer, form, classes, writes),
+        inputs._replace(needed=None, matrix=None, labelled=labelled, bands=bands),
+        _results(form, writes, matmul, inputs),
+        name=f"head_{writes}",
     )
     rows = None
     if shares is not None:
         merged = merge(Stack(), [shares], inputs.scale, form.steep)
-        written = jnp.arange(tokens, dtype=jnp.int32) < inputs.tokens
-        rows = jax.tree.map(lambda x: keep(written, x[:tokens], 0)[:, None], merged)
-    found = Results(rows, None if matrix is None else matrix[:tokens, :classes])
-    return only(wanted, found)
+        rows = jax.tree.map(lambda x: keep(given.needed, x[:tokens, None], 0), merged)
+    matrix = None if matrix is None else matrix[:tokens, :classes]
+    offsets = None if offsets is None else offsets[: -(-classes // TILE), :tokens].T
+    return only(wanted, Results(rows, matrix, offsets))
+
+
+def _results(form: Form, writes: Writes, matmul: Matmul, inputs: Request) -> Results:
+    def for_each_row(count: int, like: Any) -> Any:
+        return jax.ShapeDtypeStruct((count, *inputs.label.shape), like.dtype)
+
+    shares = matrix = offsets = None
+    if writes != "gradient":
+        shares = jax.tree.map(partial(for_each_row, matmul.shares), inputs.empty_row(form))
+    if writes != "sums":
+        # The matrix is at least two `LINE`s wide. With only one, Mosaic drops the index of the
+        # line, and stores that lie past the last column would land on that line.
+        shape = (matmul.tokens, max(matmul.classes + -matmul.classes % LINE, 2 * LINE))
+        matrix = jax.ShapeDtypeStruct(shape, inputs.matrix_dtype(writes))
+        if inputs.matrix is not None:
+            matrix = pad_to(pad_to(inputs.matrix, 0, shape[0]), 1, shape[1])
+    if writes == "half_logits":
+        offsets = for_each_row(matmul.pairs * PAIR // TILE, jnp.float32)
+    return Results(shares, matrix, offsets)
 
 
 def _aligned(inputs: Request, class_axis: int) -> Request:
     """Pads the inputs to shapes that the TMA accepts and that no plain load overruns."""
     rows, columns = ALIGNMENTS[class_axis]
-    label, shift, d_sums = jax.tree.map(
-        lambda x: pad_to(x[:, 0], 0, PAIR), (inputs.label, inputs.shift, inputs.d_sums)
-    )
+    by_row = inputs.label, inputs.needed, inputs.shift, inputs.d_sums
+    label, needed, shift, d_sums = jax.tree.map(lambda x: pad_to(x[:, 0], 0, PAIR), by_row)
     return inputs._replace(
         hidden=pad_to(pad_to(inputs.hidden, 0, 8), 1, LINE),
         weight=pad_to(pad_to(inputs.weight, 0, rows), 1, columns),
         bias=None if inputs.bias is None else pad_to(inputs.bias[0], 0, PAIR),
         label=label,
+        needed=needed,
         shift=shift,
         d_sums=d_sums,
     )
@@ -89,11 +101,20 @@ class _Threads(Group):
 
 
 class _Consumer:
-    """The `matmul.Consumer` that turns tiles into sums, exponentials or a gradient."""
+    """The `matmul.Consumer` that turns tiles into sums, and into what it `writes`."""
 
     def __init__(
-        self, form: Form, classes: int, job: Job, write: Any, refs: Request, out: Results
+        self,
+        form: Form,
+        classes: int,
+        writes: Writes,
+        job: Job,
+        write: Any,
+        refs: Request,
+        out: Results,
     ) -> None:
+        self.writes = writes
+        self._traced = cache(lambda function: inlined(partial(function, form)))
         self.form, self.job, self.write, self.refs, self.out = form, job, write, refs, out
         self.class_range = refs.class_range or ((0, classes) if classes % PAIR else None)
         self.at = pl.ds(job.row, TILE)
@@ -136,23 +157,41 @@ class _Consumer:
         pieces = [
             Fragment(logits[:, i : i + width], first + i, edge) for i in range(0, TILE, width)
         ]
-        if self.out.matrix is None:
-            return inlined(partial(partials.absorb, self.form))(state, pieces, column, rows)
-
-        exponentiate = inlined(partial(partials.absorb_and_exponentiate, self.form))
-        differentiate = inlined(partial(partials.of_tile, self.form))
-        for start in range(0, TILE, LINE):
-            line = pieces[start // width : (start + LINE) // width]
-            if state is None:
-                found = [differentiate(x, column, rows, self.shift, self.d_sums) for x in line]
-            else:
-                state, found = exponentiate(state, line, column, rows)
+        if self.writes == "sums":
+            return self._traced(partials.absorb)(state, pieces, column, rows)
+        offset = self._offset(first, pieces, column, rows) if self.writes == "half_logits" else None
+        dtype, count = self.out.matrix.dtype, line_of(self.out.matrix.dtype) // width
+        for start in range(0, len(pieces), count):
+            state, found = self._line(state, pieces[start : start + count], column, rows, offset)
+            if state is not None:
                 # The barrier keeps the sums from being put off until after the stores, which free
                 # the registers.
-                state = lax.optimization_barrier(state._replace(shift=None))
-                state = state._replace(shift=self.shift)
-            self.write(first + start, side_by_side(found).astype(self.out.matrix.dtype))
+                fixed = state if self.shift is None else state._replace(shift=None)
+                state = filled(lax.optimization_barrier(fixed), state)
+            self.write(first + start * width, side_by_side(found).astype(dtype))
         return state
+
+    def _offset(self, first: Array, pieces: list[Fragment], *where: Any) -> Array:
+        """The tile's offset for `half_logits`, which this also stores."""
+        others = (self._traced(partials.other_logits)(x, *where) for x in pieces)
+        offset = self.refs.code.offset(reduce(jnp.maximum, others).max(1))
+        store(self.out.offsets.at[lax.div(first, TILE), self.at], offset, None)
+        return _Threads().spread(offset)
+
+    def _line(
+        self, state: Any, line: list[Fragment], column: Array, rows: RowInputs, offset: Any
+    ) -> tuple[Any, list[Array]]:
+        """The state after the pieces of one store, and what to write for each."""
+        if self.writes == "gradient":
+            differentiate = self._traced(partials.of_tile)
+            return state, [differentiate(x, column, rows, self.shift, self.d_sums) for x in line]
+        if self.writes == "exponentials":
+            return self._traced(partials.absorb_and_exponentiate)(state, line, column, rows)
+        state = self._traced(partials.absorb)(state, line, column, rows)
+        if self.writes == "logits":
+            return state, [x.values for x in line]
+        others = (self._traced(partials.other_logits)(x, column, rows) for x in line)
+        return state, [self.refs.code.encode(x, offset, self.out.matrix.dtype) for x in others]
 
     def end(self, state: RowStats | None) -> None:
         if state is not None:

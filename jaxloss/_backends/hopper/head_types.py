@@ -1,6 +1,8 @@
 """What passes between the head's kernel and its caller."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from jaxloss._backends.hopper.partials import nothing
 from jaxloss._math.stats import Form, RowStats
@@ -9,24 +11,50 @@ LINE = 64  # The bfloat16 entries in the 128 bytes that the tensor cores and the
 # For each class axis, the multiples that the TMA needs the weight's two dimensions to be.
 ALIGNMENTS = (1, 8), (8, LINE)
 
+# What the kernel writes for each logit. With all but the gradient it also returns the statistics.
+Writes: TypeAlias = Literal["sums", "exponentials", "logits", "half_logits", "gradient"]
+
 
 class Request(NamedTuple):
-    """The inputs of the head's kernel, which also select what it computes.
-
-    Without `shift`, it returns the rows' statistics. With `shift`, it also writes the matrix of
-    exponentials (see `scaled_exp`). With `d_sums` too, it writes only the gradient in the logits.
-    """
+    """The inputs of the kernel that forms the logits."""
 
     label: Any
     hidden: Any
     weight: Any
     bias: Any
     scale: Any
-    tokens: Any  # The number of rows to compute. Later rows may be skipped.
+    needed: Any  # The rows to compute. The results of the others may hold anything.
     class_range: Any  # The start and stop of the columns that are not padding, if any are.
-    shift: Any
-    d_sums: Any
+    shift: Any = None  # For the exponentials and the gradient.
+    d_sums: Any = None  # For the gradient.
+    code: Any = None  # For `half_logits`.
+    matrix: Any = None  # For the exponentials, which are written into it.
+    # `head_kernel` fills these in.
     labelled: Any = None  # Whether each tile holds a label.
+    bands: Any = None  # See `Matmul.launch`.
+
+    def matrix_dtype(self, writes: Writes) -> Any:
+        return np.float32 if writes == "logits" else self.hidden.dtype
 
     def empty_row(self, form: Form) -> RowStats:
         return nothing(form, watch=True, frozen=self.shift is not None)
+
+
+class HiddenRequest(NamedTuple):
+    """The inputs of the matmul for the gradient of the hidden states."""
+
+    matrix: Any  # The gradient of the logits, without any factors on its rows.
+    weight: Any
+    count: Any  # The number of rows that count. The others may hold anything.
+
+
+class WeightRequest(NamedTuple):
+    """The inputs of the matmul for the gradient of the weight."""
+
+    matrix: Any  # Rows from `count` up to the next multiple of `LINE` must be finite.
+    hidden: Any  # It must be 0 in those rows.
+    count: Any
+    scale: Any
+    outer: Any  # `[1, classes]` and `[1, features]`.
+    total: Any  # If given, the result is added to this float32 array, in place.
+    overwrites: Any  # Whether to disregard what `total` holds.

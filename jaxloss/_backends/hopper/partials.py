@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxloss._backends.scaled_exp import unit_gradient
 from jaxloss._backends.xla_gpu import gradient
 from jaxloss._math import stats
 from jaxloss._math.stats import Argmax, Block, Form, RowStats, Sums, keep
@@ -83,15 +84,15 @@ def absorb_and_exponentiate(
 ) -> tuple[RowStats, list[Array]]:
     """`absorb`, and each tile's gradient for a cotangent of 1 on `sum_exp_others` alone."""
     so_far, terms = _absorb(form, so_far, tiles, column, rows)
+    pieces = (_as_block(form, tile, column, rows)[0] for tile in tiles)
+    return so_far, list(map(unit_gradient, pieces, terms))
 
-    def pulled(tile: Fragment, term: Sums) -> Array:
-        slope: Any = gradient.scaled_cotangent(term, rows.scale).sum_exp_others
-        if form.softcap is not None:
-            slope = stats.through_score(tile.values, form, slope)
-            slope = keep(_as_block(form, tile, column, rows)[0].class_mask, slope)
-        return slope
 
-    return so_far, list(map(pulled, tiles, terms))
+def other_logits(form: Form, tile: Fragment, column: Array, rows: RowInputs) -> Array:
+    """The tile, with -inf at the target and in the padding."""
+    piece, target = _as_block(form, tile, column, rows)
+    others = None if rows.label is None else column != target
+    return keep(others, keep(piece.class_mask, piece.values, -jnp.inf), -jnp.inf)
 
 
 def _absorb(

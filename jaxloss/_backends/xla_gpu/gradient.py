@@ -92,6 +92,23 @@ def d_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: A
     return keep(block.class_mask, pull_back(result)[0])
 
 
+def largest_entry(block: Block, sums: Any, cotangent: Any) -> Array:
+    """A bound on each row of the gradient for class indices, from the row's `sums` alone.
+
+    It adds the magnitudes of the terms of `d_logits`, with each exponential replaced by the sum of
+    all. That needs a shift which no score exceeds.
+    """
+    scale = 1 if block.scale is None else block.scale
+    bound = abs(cotangent.sum_exp_others * scale * sums.sum_exp_others)
+    bound += abs(cotangent.shifted_target)
+    if cotangent.entropy_sum is not None:
+        bound += abs(cotangent.entropy_sum) * (sums.sum_exp_others - scale * sums.entropy_sum)
+    if cotangent.smoothing_sum is not None:
+        weight = 1 if block.class_weights is None else abs(block.class_weights).max()
+        bound += abs(cotangent.smoothing_sum) * weight
+    return bound / (block.form.softcap or 1)
+
+
 def _in_slabs(function: Callable[..., Array], parts: Parts, block: Block, *per_row: Any) -> Array:
     operands, axis = (*numbered(block), *per_row), block.form.axis
     if parts is None:

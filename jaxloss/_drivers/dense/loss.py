@@ -19,6 +19,7 @@ from jaxloss._drivers.stages import (
     public,
     weigh,
 )
+from jaxloss._jax.origin import INLINE
 from jaxloss._math import stats
 from jaxloss._math.merge import counted_from
 from jaxloss._math.metrics import Metrics
@@ -32,8 +33,7 @@ from jaxloss._sharding.axes import shard_start
 from jaxloss._sharding.layout import AnyMesh, mesh_of, on_mesh, place, shown_layout
 
 
-@reporting_jit()
-def dense_loss(inputs: Inputs) -> Any:
+def loss_on_classes(inputs: Inputs) -> Any:
     """The loss alone, or a tuple with the softmax and the metrics if they were asked for."""
     with on_mesh(_mesh(inputs)):
         given, targets, options = begin(inputs)
@@ -56,6 +56,12 @@ def dense_loss(inputs: Inputs) -> Any:
             softmax = softmax.astype(given.values.dtype)
             softmax = softmax if shards is None else split_classes(softmax, axis, shards)
         return public(loss, softmax, metrics)
+
+
+dense_loss = reporting_jit()(loss_on_classes)
+# For a call that may get the kernel. Inside the caller's own function, its lowering can see how the
+# logits are computed; see `choice.leaves_to_xla`.
+inlined_loss = reporting_jit(inline=INLINE)(loss_on_classes)
 
 
 def _mesh(inputs: Inputs) -> AnyMesh:

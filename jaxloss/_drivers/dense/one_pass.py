@@ -16,14 +16,14 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._backends import choice
 from jaxloss._backends.hopper import dense_call
-from jaxloss._backends.hopper.common import on_cuda
 from jaxloss._backends.hopper.partials import RowInputs
 from jaxloss._drivers import rule
-from jaxloss._drivers.dense.loss import begin, dense_loss, reduce
+from jaxloss._drivers.dense.loss import begin, dense_loss, inlined_loss, reduce
 from jaxloss._drivers.stages import finish, public, to_rows, weighted_loss
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._jax.constants import is_one
 from jaxloss._jax.mapped import mapped_alike
+from jaxloss._jax.origin import INLINE
 from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._jax.wanted import filled, load_wanted, only, perturbed, save_flags, save_wanted
 from jaxloss._math.options import Inputs, Options
@@ -48,12 +48,13 @@ def loss_on_logits(inputs: Inputs) -> Any:
     """`dense_loss`, with loss and gradient in one pass where the kernel can give that."""
     if choice.uses_one_pass(inputs.values, inputs.options):
         return _loss(refusing_forward_mode(inputs))
-    return dense_loss(inputs)
+    candidate = choice.may_use_dense_kernel(inputs.values, inputs.options)
+    return (inlined_loss if candidate else dense_loss)(inputs)
 
 
 @jax.custom_vjp
 def _loss(inputs: Inputs) -> Any:
-    return mapped_alike(dense_loss(inputs), inputs)
+    return mapped_alike(inlined_loss(inputs), inputs)
 
 
 def _forward(given: Any) -> tuple[Any, Any]:
@@ -77,16 +78,13 @@ def _backward(saved: Any, cotangents: Any) -> tuple[Inputs | None]:
 _loss.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-@functools.partial(jax.jit, static_argnums=1)
+@functools.partial(jax.jit, static_argnums=1, inline=INLINE)  # As `inlined_loss` is.
 def _measure(inputs: Inputs, with_gradient: bool) -> Any:
     with on_mesh(mesh_of(inputs)):
         block, targets, options = begin(inputs)
         frozen, others = lax.stop_gradient((block, _others(block, targets, options)))
-        row, early = on_cuda(
-            options.implementation,
-            lambda: dense_call.measure(options.implementation, frozen, _loss_vjp, others),
-            lambda: (rule.in_xla(1, frozen), jnp.zeros_like(frozen.values)),
-        )
+        in_xla = functools.partial(rule.in_xla, 1)
+        row, early = dense_call.measure(options.implementation, frozen, in_xla, _loss_vjp, others)
         attached = rule.attach(block, row)
         result = reduce(finish(attached, targets, options), attached, targets, options)
         return public(*result), row, early if with_gradient else None
@@ -131,8 +129,7 @@ def _pull_back(
         if early is None:
             return gradient
         late = gradient.values
-        summed = sum_as(early, late)
-        values = on_cuda(inputs.options.implementation, lambda: summed, lambda: late)
+        values = sum_as(early, late)
         # Return the kernel's gradient with the derivative of XLA's, which then runs only for a
         # second derivative.
         return gradient._replace(values=borrow_derivative(values, lambda x: x, late))

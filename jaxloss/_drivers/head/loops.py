@@ -1,25 +1,27 @@
 """One pass over the tiles of the logits, with or without gradients.
 
 The outer loop cuts the classes into *strips*, so that a strip's weight gradient is complete in
-float32 before it is rounded. The inner loop packs the tokens that count into *chunks*, and stops
-after the last of them. A tile is one chunk by one strip.
+float32 before it is rounded. The inner loop goes over *chunks* of the tokens that count. A tile is
+one chunk by one strip.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._drivers.head.tile import Extras, Operands, Tile, Work
-from jaxloss._drivers.head.tiling import Tiling
+from jaxloss._drivers.head.packing import Packing, pack
+from jaxloss._drivers.head.steps import Found, Step, kernel_of
+from jaxloss._drivers.head.tile import Extras, Operands, Route, Shortcut, Stored, Tile
+from jaxloss._drivers.head.tiling import ALIGNMENT, Tiling
 from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._jax.refusals import refusing_reverse_mode
 from jaxloss._jax.wanted import only
-from jaxloss._math.product import Product
+from jaxloss._math.product import Product, WeightSum
 from jaxloss._math.stats import keep
-from jaxloss._sharding.axes import Axes, vary_alike, zeros_as
+from jaxloss._sharding.axes import Axes, is_summed, vary_alike, zeros_as
 
 
 class Masks(NamedTuple):
@@ -27,70 +29,75 @@ class Masks(NamedTuple):
     class_mask: Array | None  # [1, classes]
 
 
-class _Gradients(NamedTuple):
-    by_token: Any  # For `hidden[0]` and `extras.by_token`.
-    by_class: Any  # For `weight[0]` and `extras.by_class`.
-    shared: Any
+class Given(NamedTuple):
+    """What a backward pass gets, for whole rows. `stored` is in packed order."""
+
+    cotangent: Any = None
+    aux: Any = None
+    stored: Stored = Stored()
+
+
+class Results(NamedTuple):
+    outputs: Any  # This and `aux` are [strips, tokens, 1], and 0 for ignored tokens.
+    aux: Any
+    stored: Stored
+    # In the compute type. Given a cotangent, the weight's may already be in the weight's type.
+    gradients: Operands
 
 
 def run_pass(
-    work: Work,
+    step: Step,
+    route: Route,
     tiling: Tiling,
+    wanted: Operands | None,
     operands: Operands,
     masks: Masks,
-    wanted: Operands | None = None,
-    cotangent: Any = None,
-    aux: Any = None,
-) -> tuple[Any, Any, Operands | None]:
-    """Returns outputs, aux and gradients. The first two are [strips, tokens, 1], 0 if ignored.
+    given: Given,
+) -> Results:
+    """Calls `step` on each tile, and puts its results together."""
+    width, matmuls = tiling.classes, tiling.matmuls[0]
+    axis, tokens, weight = matmuls.class_axis, operands.hidden[0].shape[0], operands.weight[0]
+    classes = weight.shape[axis]
+    # The weight's gradient can be rounded at once unless it is yet to be scaled or summed.
+    final = given.cotangent is not None and not is_summed(weight, (operands, masks))
+    dtype = weight.dtype if final or width < classes else matmuls.compute_dtype
+    operands, masks = _vary(operands, masks, route.axes)
+    if tiling.tokens is None:
+        packing = pack(masks.row_mask, 1, jax.tree.leaves(given.stored)[0].shape[0])
+    else:
+        packing = pack(masks.row_mask, (tokens + tiling.tokens - 1) // tiling.tokens, tiling.tokens)
+    over_tokens = functools.partial(_over_tokens, step, route, wanted, packing, given, dtype)
 
-    Gradients are computed for the leaves of `wanted` that are not None. They are in the compute
-    type, except that with several strips the weight's is in the weight's type. `cotangent` and
-    `aux` are shaped like an earlier pass's results, for the same strips or for whole rows.
-    """
-    operands, masks = _vary(operands, masks, work.axes)
-    width, axis = tiling.classes, tiling.matmuls[0].class_axis
-    classes = operands.weight[0].shape[axis]
-    chunks = _chunk_rows(masks.row_mask, tiling.tokens)
-    gradients = _Gradients(None, None, None) if wanted is None else _regroup(only(wanted, operands))
-    strips = -(-classes // width)
-    seeds = jax.tree.map(lambda x: jnp.broadcast_to(x, (strips, *x.shape[1:])), (cotangent, aux))
-
-    def zeros(tree: Any) -> Any:
-        return jax.tree.map(lambda x: jnp.zeros_like(x, tiling.matmuls[0].compute_dtype), tree)
-
-    def strip(total: _Gradients, inputs: Any) -> tuple[_Gradients, Any]:
-        fresh, seeds = inputs
+    def on_strip(fresh: Any, so_far: Any) -> tuple[Array, Found, Any]:
         first = jnp.minimum(fresh, classes - width)  # The last strip may overlap its neighbour.
-        part, class_mask = _cut_strip(operands, masks.class_mask, tiling, first, fresh)
-        start = total._replace(by_class=None)
-        if wanted is not None:
-            start = total._replace(by_class=zeros(_regroup(only(wanted, part)).by_class))
-        found, sums = _over_tokens(work, tiling, part, chunks, class_mask, wanted, seeds, start)
-        if wanted is None or width == classes:
-            return sums, found
+        found = over_tokens(_cut_strip(operands, masks.class_mask, tiling, first, fresh), so_far)
+        return first, found, packing.unpack((found.outputs, found.aux))
 
-        def store(at: int) -> Any:
-            return lambda x, y: lax.dynamic_update_slice_in_dim(x, y.astype(x.dtype), first, at)
+    def next_strip(total: Found, fresh: Array) -> tuple[Found, Any]:
+        first, found, results = on_strip(fresh, total)
 
-        by_class = map(jax.tree.map, (store(axis), store(1)), total.by_class, sums.by_class)
-        return sums._replace(by_class=tuple(by_class)), found
+        def put(at: int, whole: Any, part: Any) -> Any:
+            update = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=at)
+            return jax.tree.map(update, whole, part)
 
-    total = zeros(gradients)._replace(by_class=jax.tree.map(jnp.empty_like, gradients.by_class))
+        by_class = put(1, total.d_extras.by_class, found.d_extras.by_class)
+        d_extras = found.d_extras._replace(by_class=by_class)
+        d_weight = put(axis, total.d_weight, found.d_weight)
+        return Found(d_hidden=found.d_hidden, d_weight=d_weight, d_extras=d_extras), results
+
     if width == classes:
-        total, found = strip(total, (0, jax.tree.map(lambda x: x[0], seeds)))
-        found = jax.tree.map(lambda x: x[None], found)
+        _, found, results = on_strip(0, None)
+        results = jax.tree.map(lambda x: x[None], results)
     else:
         # In reverse, so that a strip's own columns overwrite the zeros of the overlap.
         starts = jnp.arange(0, classes, width, dtype=jnp.int32)
-        total, found = lax.scan(strip, total, (starts, seeds), reverse=True)
-    outputs, aux = found
-    if wanted is None:
-        return outputs, aux, None
-    (hidden, by_token), (weight, by_class), shared = total
+        start = Found() if wanted is None else _zeros(only(wanted, operands), packing, tiling)
+        found, results = lax.scan(next_strip, start, starts, reverse=True)
+    d_hidden, by_token = packing.unpack((found.d_hidden, found.d_extras.by_token))
     rest: Any = (None,) * (len(operands.hidden) - 1)
-    extras = Extras(by_token, by_class, shared)
-    return outputs, aux, Operands((hidden, *rest), (weight, *rest), extras)
+    d_extras = found.d_extras._replace(by_token=by_token)
+    gradients = Operands((d_hidden, *rest), (found.d_weight, *rest), d_extras)
+    return Results(results[0], results[1], found.stored, gradients)
 
 
 def _vary(operands: Operands, masks: Masks, axes: Axes) -> tuple[Operands, Masks]:
@@ -103,28 +110,26 @@ def _vary(operands: Operands, masks: Masks, axes: Axes) -> tuple[Operands, Masks
     return Operands(hidden, weight, Extras(by_token, by_class, shared)), Masks(row_mask, class_mask)
 
 
-def _regroup(operands: Operands) -> _Gradients:
-    hidden, weight, (by_token, by_class, shared) = operands
-    return _Gradients((hidden[0], by_token), (weight[0], by_class), shared)
+def _zeros(wanted: Operands, packing: Packing, tiling: Tiling) -> Found:
+    """The gradients before the first strip. Those that belong to tokens are packed."""
 
+    def zeros(x: Array, *rows: int) -> Array:
+        shape = (*rows, *x.shape[len(rows) :])
+        return zeros_as(jax.typeof(x), shape).astype(tiling.matmuls[0].compute_dtype)
 
-def _chunk_rows(row_mask: Array, size: int) -> tuple[Array, Array]:
-    """Packs the indices of the rows that count into chunks, and counts the chunks in use.
-
-    Out-of-range indices pad the chunks, so gathers read 0 there and scatters are dropped.
-    """
-    tokens, count = row_mask.shape[0], row_mask.sum(dtype=jnp.int32)
-    chunks = (tokens + size - 1) // size
-    position = jnp.arange(chunks * size, dtype=jnp.int32)
-    place = keep(row_mask[:, 0], row_mask[:, 0].cumsum(dtype=jnp.int32) - 1, chunks * size)
-    rows = (tokens + position).at[place].set(position[:tokens], mode="drop")
-    return rows.reshape(chunks, size), -(-count // size)
+    hidden, weight, (by_token, by_class, shared) = wanted
+    d_hidden, by_token = jax.tree.map(
+        lambda x: zeros(x, packing.tokens.size), (hidden[0], by_token)
+    )
+    d_extras = Extras(by_token, *jax.tree.map(zeros, (by_class, shared)))
+    d_weight = jax.tree.map(jnp.empty_like, weight[0])
+    return Found(d_hidden=d_hidden, d_weight=d_weight, d_extras=d_extras)
 
 
 def _cut_strip(
     operands: Operands, class_mask: Array | None, tiling: Tiling, first: Array, fresh: Array
-) -> tuple[Operands, Array | None]:
-    """The operands and class mask of the strip that starts at column `first`.
+) -> Tile:
+    """All tokens by the strip that starts at column `first`.
 
     Columns before `fresh` belong to the previous strip, and are masked like padding.
     """
@@ -135,15 +140,14 @@ def _cut_strip(
 
     class_mask, by_class = jax.tree.map(cut, (class_mask, operands.extras.by_class))
     padding = class_mask if tiling.scrubs else None
-    weights = tuple(
-        scrub(cut(weight, matmul.class_axis), padding, matmul.class_axis).astype(matmul.dtype)
-        for weight, matmul in zip(operands.weight, tiling.matmuls, strict=True)
+    products = tuple(
+        Product(x, scrub(cut(weight, m.class_axis), padding, m.class_axis).astype(m.dtype), None, m)
+        for x, weight, m in zip(operands.hidden, operands.weight, tiling.matmuls, strict=True)
     )
     if operands.weight[0].shape[tiling.matmuls[0].class_axis] % width:
         is_fresh = first + jnp.arange(width, dtype=jnp.int32)[None] >= fresh
         class_mask = keep(class_mask, is_fresh, False)
-    extras = operands.extras._replace(by_class=by_class)
-    return Operands(operands.hidden, weights, extras), class_mask
+    return Tile(products, operands.extras._replace(by_class=by_class), class_mask)
 
 
 def scrub(weight: Array, class_mask: Array | None, class_axis: int) -> Array:
@@ -154,80 +158,100 @@ def scrub(weight: Array, class_mask: Array | None, class_axis: int) -> Array:
 
 
 def _over_tokens(
-    work: Work,
-    tiling: Tiling,
-    operands: Operands,
-    chunks: tuple[Array, Array],
-    class_mask: Array | None,
+    step: Step,
+    route: Route,
     wanted: Operands | None,
-    seeds: Any,
-    total: _Gradients,
-) -> tuple[Any, _Gradients]:
-    """The outputs and aux of one strip, and `total` with the strip's gradients added."""
-    tokens, (all_rows, count) = operands.hidden[0].shape[0], chunks
+    packing: Packing,
+    given: Given,
+    dtype: Any,
+    strip: Tile,
+    so_far: Found | None,
+) -> Found:
+    """The packed results of one strip, with `d_weight` in `dtype`.
+
+    The gradients that all strips share are added to those of the earlier ones, in `so_far`.
+    """
+    chunks, size = packing.tokens.shape
+
+    def rows_of(index: Array, x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, index * size, size)
+
+    def visit(index: Any, into: WeightSum) -> Found:
+        products = tuple(x.with_hidden(packing.chunk(index, x.hidden)) for x in strip.products)
+        by_token, cotangent, aux = packing.chunk(index, (strip.extras.by_token, *given[:2]))
+        stored = jax.tree.map(functools.partial(rows_of, index), given.stored)
+        extras = strip.extras._replace(by_token=by_token)
+        tile = Tile(products, extras, strip.class_mask, cotangent, aux, stored)
+        return step(route, wanted, tile, jnp.clip(packing.used - index * size, 0, size), into)
+
+    if isinstance(chunks, int) and chunks == 1:
+        found = visit(0, WeightSum(dtype))
+        found = found if so_far is None else _with_shared(found, jnp.add, so_far, found)
+    else:
+        sums_weight = wanted is not None and wanted.weight[0] is not None
+        found = _loop(visit, route, packing, strip.products[0] if sums_weight else None, so_far)
+        found = found._replace(d_weight=jax.tree.map(lambda x: x.astype(dtype), found.d_weight))
+    # A chunk of only padding gives these zeros only if the parameters are finite.
+    by_token, *others = found.d_extras
+    others = jax.tree.map(functools.partial(keep, packing.used > 0), others)
+    return refusing_reverse_mode(found._replace(d_extras=Extras(by_token, *others)))
+
+
+def _with_shared(found: Found, function: Any, *operands: Found) -> Found:
+    """`found`, with `function` of the `operands` for each gradient that all strips add to."""
+    parts = ((x.d_hidden, x.d_extras.by_token, x.d_extras.shared) for x in operands)
+    d_hidden, by_token, shared = jax.tree.map(function, *parts)
+    d_extras = found.d_extras._replace(by_token=by_token, shared=shared)
+    return found._replace(d_hidden=d_hidden, d_extras=d_extras)
+
+
+def _loop(
+    visit: Any, route: Route, packing: Packing, product: Product | None, so_far: Found | None
+) -> Found:
+    """Calls `visit` on each chunk. `product` is given if the weight's gradient may be summed."""
+    (chunks, size), by_kernel = packing.tokens.shape, kernel_of(route) is not None
 
     @jax.jit  # Traced once, for the types of the results and for the loop.
-    def visit(rows: Array) -> tuple[Any, _Gradients]:
-        def take(tree: Any) -> Any:
-            return jax.tree.map(lambda x: x.at[rows].get(mode="fill", fill_value=0), tree)
+    def on_chunk(index: Array, total: Array | None) -> Found:
+        return visit(index, WeightSum(None if total is None else total.dtype, total, index == 0))
 
-        hidden, extras = take(operands.hidden), operands.extras
-        factors = zip(hidden, operands.weight, tiling.matmuls, strict=True)
-        products = tuple(Product(x, weight, None, matmuls) for x, weight, matmuls in factors)
-        extras = extras._replace(by_token=take(extras.by_token))
-        cotangent, aux = take(seeds)
-        tile = Tile(products, extras, class_mask, aux)
-        if wanted is None:
-            return work.evaluate(tile), _Gradients(None, None, None)
-        grads = work.vjp(tile, wanted.extras, cotangent)
-        needed = wanted.hidden[0] is not None, wanted.weight[0] is not None
-        d_hidden, d_weight = tiling.matmuls[0].pull_back(
-            hidden[0], operands.weight[0], grads.d_logits, grads.by_row, needed
+    def put(index: Array, adds: bool, whole: Array, part: Array) -> Array:
+        part = part + lax.dynamic_slice_in_dim(whole, index * size, size) if adds else part
+        return lax.dynamic_update_slice_in_dim(whole, part, index * size, 0)
+
+    def next_chunk(index: Array, state: Found) -> Found:
+        found = on_chunk(index, state.d_weight)
+        results = jax.tree.map(functools.partial(put, index, False), state[:3], found[:3])
+        d_hidden, by_token = jax.tree.map(
+            functools.partial(put, index, so_far is not None),
+            *((x.d_hidden, x.d_extras.by_token) for x in (state, found)),
         )
-        by_token, by_class, shared = grads.d_extras
-        found = grads[:2] if cotangent is None else (None, None)
-        return found, _Gradients((d_hidden, by_token), (d_weight, by_class), shared)
+        others = jax.tree.map(jnp.add, state.d_extras[1:], found.d_extras[1:])
+        return Found._make((*results, d_hidden, found.d_weight, Extras(by_token, *others)))
 
-    def step(index: Array, state: tuple[Any, _Gradients]) -> tuple[Any, _Gradients]:
-        rows = all_rows[index]
-        found, gradients = visit(rows)
-        where: Any = {"mode": "drop", "unique_indices": True}
-        found = jax.tree.map(lambda x, y: x.at[rows].set(y, **where), state[0], found)
-        by_token = jax.tree.map(lambda x, y: x.at[rows].add(y, **where), state[1][0], gradients[0])
-        return found, _Gradients(by_token, *jax.tree.map(jnp.add, state[1][1:], gradients[1:]))
+    def blank(like: Any, packed: bool = True, filled: bool = True) -> Array:
+        shape = (chunks * size, like.shape[1]) if packed else like.shape
+        return zeros_as(like, shape, packing.used, filled=filled)
 
-    found = jax.eval_shape(visit, all_rows[0])[0]
-    found = jax.tree.map(lambda x: zeros_as(x, (tokens, 1), count), found)
-    # Under `vmap`, a loop with a mapped trip count would copy all its state at each step, and a
-    # mapped `cond` would copy the weight for each example. So all examples run as many chunks as
-    # the longest.
-    longest = largest_over_examples(count)
-    if tiling.runs_ahead:
-        state = _run_ahead(step, longest, len(all_rows), (found, total))
-    else:
-        state = lax.fori_loop(jnp.zeros_like(longest), longest, step, (found, total))
-    found, total = refusing_reverse_mode(state)
-    # A chunk of only padding gives zeros only if the parameters are finite, so select zeros if no
-    # token counts. With +0 in place of -0, XLA would reuse the zeros that the accumulators start
-    # from, and so hold a second array of the weight's size.
-    summed = jax.tree.map(lambda x: keep(count > 0, x, -0.0), total[1:])
-    return found, _Gradients(total.by_token, *summed)
+    zero, total = jnp.zeros((), jnp.int32), None
+    if product is not None:  # The kernel overwrites it with the first chunk's part.
+        like = jax.typeof(product.weight).update(dtype=product.dtype)
+        total = blank(like, packed=False, filled=not by_kernel)
+    types = jax.eval_shape(on_chunk, zero, total)
+    others = jax.tree.map(functools.partial(blank, packed=False), types.d_extras[1:])
+    state = jax.tree.map(blank, types._replace(d_weight=None, d_extras=types.d_extras.by_token))
+    state = state._replace(d_extras=Extras(state.d_extras, *others))
+    state = state._replace(d_weight=None if types.d_weight is None else total)
+    if types.stored.matrix is not None and size % ALIGNMENT == 0:
+        # Nothing reads the chunks that the loop skips, unless a kernel's step spans two chunks.
+        matrix = blank(types.stored.matrix, filled=False)
+        state = state._replace(stored=state.stored._replace(matrix=matrix))
+    state = state if so_far is None else _with_shared(state, lambda x: x, so_far)
 
-
-def _run_ahead(step: Callable[[Array, Any], Any], count: Array, most: int, state: Any) -> Any:
-    """Runs `step` on the first chunk, and then on the others below `count`, out of `most`.
-
-    On a GPU the host waits for a while loop's condition, and no work is left to hide the last wait.
-    These loops avoid that, because XLA can infer their trip counts. It unrolls the first, and then
-    neither writes nor reads the zeros that the accumulators start from. The bounds are traced
-    because constant ones would give a `scan`, which may lose derivative rules (see `_jax.borrow`).
-
-    On an H100 this saves about 0.1 ms a call, which is 4% to 7% of a head that takes 2 ms.
-    """
-    zero = jnp.zeros_like(count)
-
-    def if_needed(index: Array, state: Any) -> Any:
-        return lax.cond(index < count, step, lambda _, state: state, index, state)
-
-    state = lax.fori_loop(zero, zero + 1, step, state)
-    return state if most == 1 else lax.fori_loop(zero + 1, zero + most, if_needed, state)
+    if isinstance(route, Shortcut) and route.skips:
+        # On a GPU the host waits for a loop's condition at every step, unless the count is fixed.
+        return lax.fori_loop(zero.dtype.type(0), zero.dtype.type(chunks), next_chunk, state)
+    # Under `vmap`, a loop with a mapped trip count would copy all its state at each step. So all
+    # examples run as many chunks as the longest.
+    longest = largest_over_examples(jnp.maximum(-(-packing.used // size), int(by_kernel)))
+    return lax.fori_loop(jnp.zeros_like(longest), longest, next_chunk, state)

@@ -15,12 +15,14 @@ from jaxloss._backends.report import reporting_jit
 from jaxloss._drivers.head import schedules
 from jaxloss._drivers.head.loops import Masks
 from jaxloss._drivers.head.placement import Placement, on_shards
-from jaxloss._drivers.head.tile import Extras, Operands, Tile, Work
-from jaxloss._drivers.head.tiling import choose_tiling, for_kernel
+from jaxloss._drivers.head.tile import Extras, Operands, Shortcut, Tile
+from jaxloss._drivers.head.tiling import Sizes
 from jaxloss._drivers.stages import Columns, canonicalise, describe_columns
+from jaxloss._jax.mapped import vmap_axis_sizes
 from jaxloss._math.options import Inputs, Options
 from jaxloss._math.product import Matmuls
 from jaxloss._math.targets import Targets
+from jaxloss._sharding.axes import is_summed
 from jaxloss._sharding.layout import count_shards, mesh_of, on_mesh, place, shown_layout
 
 
@@ -38,7 +40,7 @@ class HeadPlan:
 
     matmuls: tuple[Matmuls, ...]
     chunk_size: int | None
-    lean: bool
+    schedule: str | None
     placement: Placement | None
     kernel_cannot: str | None  # Why the kernel cannot take these arguments, if so.
 
@@ -57,7 +59,6 @@ class Shard:
     class_mask: Array | None
     head: HeadPlan
     choice: HeadChoice
-    kernel: HeadKernel | None = None  # None in the branch for platforms other than CUDA.
 
     @property
     def targets(self) -> Targets:
@@ -68,24 +69,37 @@ class Shard:
         return self.operands.extras.shared
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """Tokens, features and classes."""
-        tokens, features = self.operands.hidden[0].shape
-        return tokens, features, self.operands.weight[0].shape[self.head.matmuls[0].class_axis]
+    def kernel(self) -> HeadKernel | None:
+        if not self.choice.kernel:
+            return None
+        axis, sharded = self.head.matmuls[0].class_axis, bool(self.options.vocab_axes)
+        return HeadKernel(self.options.implementation, axis, sharded)
 
-    def run(self, work: Work, *, whole_rows: bool) -> tuple[Any, Any]:
-        """Returns the outputs and aux of `work`. The "fast" schedule sums the outputs."""
-        masks, matmuls = Masks(self.targets.row_mask, self.class_mask), self.head.matmuls
-        if self.choice.schedule == "unfused":
-            return schedules.at_once(work, matmuls, self.operands, masks)
-        chunk = self.head.chunk_size
-        tiling = choose_tiling(self.shape, matmuls, chunk, whole_rows)
-        if self.kernel:
-            scaled = whole_rows and self.choice.scaled_exp
-            copied = self.kernel.copies(self.operands.weight[0])
-            tiling = for_kernel(tiling, self.shape, chunk, scaled=scaled, copied=copied)
-        schedule = schedules.fast if self.choice.schedule == "fast" else schedules.lean
-        return schedule(work, tiling, self.operands, masks)
+    def sizes(self) -> Sizes:
+        head, weight, kernel = self.head, self.operands.weight[0], self.kernel
+        return Sizes(
+            *self.operands.hidden[0].shape,
+            weight.shape[head.matmuls[0].class_axis],
+            matmuls=head.matmuls,
+            weight_dtype=weight.dtype,
+            summed=is_summed(weight, self.operands),
+            chunk=head.chunk_size,
+            kernel=kernel is not None,
+            copied=kernel is not None and kernel.copies(weight, head.matmuls[0].dtype),
+            scaled=self.choice.scaled_exp,
+        )
+
+    def run(self, shortcut: Shortcut) -> tuple[Any, Any]:
+        """Returns the outputs and aux of its work. The "fast" schedule sums the outputs."""
+        masks, schedule = Masks(self.targets.row_mask, self.class_mask), self.choice.schedule
+        if schedule == "unfused":
+            return schedules.at_once(shortcut.work, self.head.matmuls, self.operands, masks)
+        tilings = self.sizes().tilings(schedule, default=self.head.schedule is None)
+        projects = self.head.schedule in (None, "stored")
+        sizes = vmap_axis_sizes(shortcut.axes)
+        plan = schedules.Plan(shortcut, tilings, schedule == "stored", projects, sizes)
+        run = schedules.fast if schedule == "fast" else schedules.by_token
+        return run(plan, self.operands, masks)
 
 
 def open_tile(tile: Tile) -> tuple[Targets, Columns, Options]:
@@ -118,15 +132,20 @@ def run_head(
         )
         operands = operands._replace(extras=Extras(targets, by_class, options))
         classes, matmul_type = operands.weight[0].shape[axes[0]], head.matmuls[0].dtype
-        choice = choose_for_head(
-            operands.hidden, classes, matmul_type, options, head.lean, head.kernel_cannot
+        shard = functools.partial(Shard, operands, class_mask, head)
+        choice, elsewhere = choose_for_head(
+            operands.hidden,
+            classes,
+            matmul_type,
+            options,
+            asked=head.schedule,
+            cannot=head.kernel_cannot,
+            held=lambda choice: shard(choice).sizes().held(),
         )
-        shard = Shard(operands, class_mask, head, choice)
         if not choice.kernel:
-            return on_shard(shard)
-        kernel = HeadKernel(options.implementation, axes[0], sharded=bool(options.vocab_axes))
-        on_kernel = functools.partial(on_shard, dataclasses.replace(shard, kernel=kernel))
-        return on_cuda(options.implementation, on_kernel, functools.partial(on_shard, shard))
+            return on_shard(shard(choice))
+        branches = (functools.partial(on_shard, shard(x)) for x in (choice, elsewhere))
+        return on_cuda(options.implementation, *branches)
 
     with on_mesh(mesh):
         hidden = tuple(place(x, shown_layout(x), mesh) for x in arrays.hidden)

@@ -1,9 +1,15 @@
 """The schedules that run a `Work` over the tiles of the logits, with their derivative rules.
 
-"fast" computes the gradients in the forward pass, and scales them in the backward pass. "lean"
-recomputes the logits in the backward pass. "unfused" (`at_once`) uses one tile and autodiff.
+"fast" computes the gradients in the forward pass, and scales them in the backward pass. "stored"
+and "lean" compute them in the backward pass, for any cotangent: the first from a matrix that the
+forward pass kept, and the second from logits that it forms again. "unfused" (`at_once`) uses one
+tile and autodiff.
+
+Values and gradients come from a `Shortcut` wherever it serves. They then borrow their own
+derivatives from the same pass by the `Work`, which runs only for a second derivative.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,76 +18,64 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxloss._drivers.head.loops import Masks, run_pass, scrub
-from jaxloss._drivers.head.tile import Extras, Operands, Tile, Work
-from jaxloss._drivers.head.tiling import Tiling
+from jaxloss._drivers.head import steps
+from jaxloss._drivers.head.loops import Given, Masks, Results, run_pass, scrub
+from jaxloss._drivers.head.tile import Extras, Operands, Route, Shortcut, Stored, Tile, Work
+from jaxloss._drivers.head.tiling import Tiling, Tilings
 from jaxloss._jax.borrow import borrow_derivative
-from jaxloss._jax.mapped import AxisSizes, mapped_alike, vmap_axis_sizes, with_axes_bound
+from jaxloss._jax.mapped import AxisSizes, mapped_alike, with_axes_bound
 from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._jax.wanted import load_wanted, only, perturbed, save_flags, save_wanted
 from jaxloss._math.product import Matmuls, Product
-from jaxloss._math.stats import keep
+from jaxloss._math.stats import Sums, keep
 from jaxloss._sharding.axes import share_cotangent, sum_as, zeros_as
 from jaxloss._sharding.layout import pad_to
 
-_FEATURE_ALIGNMENT = 8  # The features are padded to a multiple of this, for the tensor cores.
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static arguments of a rule."""
+
+    shortcut: Shortcut
+    tilings: Tilings
+    stores: bool
+    projects: bool  # Whether a frozen weight may take `Shortcut.project`.
+    sizes: AxisSizes  # Of those of the work's axes that a `vmap` binds.
 
 
 def at_once(work: Work, matmuls: tuple[Matmuls, ...], operands: Operands, masks: Masks) -> Any:
-    """The same results as `lean`, from a single tile and with no custom derivative rule."""
+    """The same results as `by_token`, from a single tile and with no custom derivative rule."""
     products = tuple(
         Product(keep(masks.row_mask, x), scrub(weight, masks.class_mask, m.class_axis), None, m)
         for x, weight, m in zip(operands.hidden, operands.weight, matmuls, strict=True)
     )
     tile = Tile(products, operands.extras, masks.class_mask)
-    found = work(tile.logits(), tile)
-    return jax.tree.map(lambda x: keep(masks.row_mask, x, False)[None], found)
+    return jax.tree.map(lambda x: keep(masks.row_mask, x, False), work(tile.logits(), tile))
 
 
-def lean(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
-    """The outputs and aux, as [strips, tokens, 1]. The backward pass recomputes the logits."""
-    sizes = vmap_axis_sizes(work.axes)
-    return _lean(sizes, work, tiling, *_arguments(tiling, operands, masks))
+def by_token(plan: Plan, operands: Operands, masks: Masks) -> Any:
+    """The outputs and aux of each token, by "stored" or "lean"."""
+    tiling = plan.tilings.storing if plan.stores else plan.tilings.strips
+    return _by_token(plan, *_arguments(plan, tiling, operands, masks))
 
 
-def fast(work: Work, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
-    """The sum of `work`'s single output, and the aux. The forward pass computes the gradients.
+def fast(plan: Plan, operands: Operands, masks: Masks) -> Any:
+    """The sum of the work's single output, and the aux. The forward pass computes the gradients.
 
-    It computes them for a cotangent of 1 on every class shard, and the collectives of `work` mix
+    It computes them for a cotangent of 1 on every class shard, and the collectives of the work mix
     those. So the backward pass can scale them only by a cotangent that is equal on all shards.
     """
-    sizes = vmap_axis_sizes(work.axes)
-    total, aux = _fast(sizes, work, tiling, *_arguments(tiling, operands, masks))
-    if sizes:  # The aux is equal on all shards, but `vmap` has lost track of that.
-        aux = lax.pmax(lax.stop_gradient(aux), tuple(dict(sizes)))
-    return share_cotangent(total, work.axes), aux
+    total, aux = _fast(plan, *_arguments(plan, plan.tilings.rows, operands, masks))
+    if plan.sizes:  # The aux is equal on all shards, but `vmap` has lost track of that.
+        aux = lax.pmax(lax.stop_gradient(aux), tuple(dict(plan.sizes)))
+    return share_cotangent(total, plan.shortcut.axes), aux
 
 
-def _arguments(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks, Any]:
-    """The padded operands and masks, and the unpadded pair for `tiling.alone` if that is set."""
-    unpadded = tiling.alone and lax.stop_gradient((operands, masks))
+def _arguments(plan: Plan, tiling: Tiling, operands: Operands, masks: Masks) -> Any:
+    """The operands and masks padded for `tiling`, and for a pass with no gradients."""
+    alone = lax.stop_gradient(_align(plan.tilings.alone, operands, masks))
     operands, masks = _align(tiling, operands, masks)
-    return refusing_forward_mode(operands), masks, unpadded
-
-
-def _pass(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
-    """`run_pass`, with results that a rule can return under `vmap`.
-
-    A named `vmap` that splits the classes maps them too. The result of its `psum` is not mapped, so
-    a rule would get the sum of all shards' cotangents, which the transposed `psum` in the rule
-    would then count once for each shard.
-    """
-    *results, gradients = with_axes_bound(functools.partial(run_pass, work, tiling), sizes)(
-        *arguments
-    )
-    return *mapped_alike(results, arguments[:2], work.axes), gradients
-
-
-def _evaluate(
-    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, unpadded: Any
-) -> Any:
-    """The outputs and aux, with no gradients. `unpadded` comes from `_arguments`."""
-    return _pass(sizes, work, tiling.alone or tiling, *(unpadded or (operands, masks)))[:2]
+    return refusing_forward_mode(operands), masks, alone
 
 
 def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, Masks]:
@@ -90,10 +84,10 @@ def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, 
     classes = weights[0].shape[tiling.matmuls[0].class_axis]
     multiple = max(tiling.classes, classes)  # Several strips overlap, and need no padding.
 
-    hidden = tuple(pad_to(x, 1, _FEATURE_ALIGNMENT) for x in hidden)
+    hidden = tuple(pad_to(x, 1, tiling.feature_multiple) for x in hidden)
     weights = tuple(
-        pad_to(pad_to(x, matmul.class_axis, multiple), 1 - matmul.class_axis, _FEATURE_ALIGNMENT)
-        for x, matmul in zip(weights, tiling.matmuls, strict=True)
+        pad_to(pad_to(x, m.class_axis, multiple), 1 - m.class_axis, tiling.feature_multiple)
+        for x, m in zip(weights, tiling.matmuls, strict=True)
     )
     class_mask = masks.class_mask
     if class_mask is None and multiple > classes:
@@ -105,9 +99,46 @@ def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, 
     return Operands(hidden, weights, extras), Masks(masks.row_mask, class_mask)
 
 
+def _pass(
+    plan: Plan,
+    step: steps.Step,
+    route: Route,
+    tiling: Tiling,
+    wanted: Operands | None,
+    operands: Operands,
+    masks: Masks,
+    given: Given = Given(),  # noqa: B008
+) -> Results:
+    """`run_pass`, with results that a rule can return under `vmap`.
+
+    A named `vmap` that splits the classes maps them too. The result of its `psum` is not mapped, so
+    a rule would get the sum of all shards' cotangents, which the transposed `psum` in the rule
+    would then count once for each shard.
+    """
+    arguments = operands, masks, given
+    arguments = lax.stop_gradient(arguments) if route is plan.shortcut else arguments
+    run = with_axes_bound(functools.partial(run_pass, step, route, tiling, wanted), plan.sizes)
+    found = run(*arguments)
+    outputs, aux = mapped_alike(found[:2], arguments[:2], route.axes)
+    return found._replace(outputs=outputs, aux=aux)
+
+
+def _evaluate(plan: Plan, alone: Any) -> Results:
+    return _pass(plan, steps.evaluate, plan.shortcut, plan.tilings.alone, None, *alone)
+
+
+def _joined(plan: Plan, found: Results, operands: Operands) -> tuple[Any, Any]:
+    shared = lax.stop_gradient(operands.extras.shared)
+    return plan.shortcut.work.join(found.outputs, found.aux, shared)
+
+
 def _unwrap(*arguments: Any) -> tuple[Operands, Masks, Any, Operands]:
-    """The arguments of a forward rule, and the operands whose gradient is wanted."""
-    return *custom_vjp_primal_tree_values(arguments), perturbed(arguments[0])
+    """The arguments of a forward rule, and True for each operand whose gradient is wanted."""
+    return *custom_vjp_primal_tree_values(arguments), _flags(perturbed(arguments[0]))
+
+
+def _flags(wanted: Operands) -> Operands:
+    return jax.tree.map(lambda _: True, wanted)
 
 
 def _instantiate(cotangent: Any) -> Any:
@@ -116,61 +147,101 @@ def _instantiate(cotangent: Any) -> Any:
     return cotangent
 
 
-def _lean_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
-    operands, masks, unpadded, wanted = _unwrap(*arguments)
-    outputs, aux = _evaluate(sizes, work, tiling, operands, masks, unpadded)
-
-    def in_strips(operands: Operands, masks: Masks, aux: Any) -> Any:
-        found = run_pass(work, tiling, operands, masks, aux=aux)[0]
-        return jax.tree.map(lambda x: x.sum(0, keepdims=True), found)
-
-    if unpadded:
-        # The outputs came from the larger tiles of `tiling.alone`. A second derivative would store
-        # the logits of those, so it differentiates a pass in strips instead.
-        outputs = borrow_derivative(outputs, in_strips, operands, masks, aux)
-    return (outputs, aux), (operands, masks, save_flags(wanted, operands), aux)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _by_token(plan: Plan, operands: Operands, masks: Masks, alone: Any) -> Any:
+    return _joined(plan, _evaluate(plan, alone), operands)
 
 
-def _lean_backward(
-    sizes: AxisSizes, work: Work, tiling: Tiling, saved: Any, cotangents: Any
-) -> Any:
-    operands, masks, flags, aux = saved
-    wanted = only(load_wanted(flags), operands)
-    cotangent = jax.tree.map(_instantiate, cotangents[0])
-    gradients = _pass(sizes, work, tiling, operands, masks, wanted, cotangent, aux)[2]
-    return jax.tree.map(sum_as, gradients, only(gradients, wanted)), None, None
+def _by_token_forward(plan: Plan, *arguments: Any) -> Any:
+    operands, masks, alone, wanted = _unwrap(*arguments)
+    shortcut, tilings = plan.shortcut, plan.tilings
+    by_class = jax.tree.leaves((wanted.weight, wanted.extras.by_class))
+    frozen = wanted.hidden[0] and not by_class
+    if plan.projects and frozen and shortcut.serves("projected", wanted.extras):
+        aligned = _align(tilings.projecting, operands, masks)
+        found = _pass(plan, steps.project, shortcut, tilings.projecting, wanted, *aligned)
+    elif plan.stores and (frozen or by_class) and shortcut.serves("stored", wanted.extras):
+        found = _pass(plan, steps.store, shortcut, tilings.storing, wanted, operands, masks)
+    else:
+        found = _evaluate(plan, alone)
+    outputs, aux = _joined(plan, found, operands)
+
+    def by_work(operands: Operands, masks: Masks, aux: Any) -> Any:
+        arguments = operands, masks, Given(aux=aux)
+        found = _pass(plan, steps.evaluate, shortcut.work, tilings.strips, None, *arguments)
+        return jax.tree.map(lambda x: x.sum(0), found.outputs)
+
+    outputs = borrow_derivative(outputs, by_work, operands, masks, aux)
+    like = masks.row_mask
+    every_field = Stored._make(
+        [like] * (len(Stored._fields) - 1) + [Sums._make([like] * len(Sums()))]
+    )
+    stored = save_wanted(found.stored, every_field, outputs)
+    return (outputs, aux), (operands, masks, save_flags(wanted, operands), aux, stored)
 
 
-_lean = jax.custom_vjp(_evaluate, nondiff_argnums=(0, 1, 2))
-_lean.defvjp(_lean_forward, _lean_backward, symbolic_zeros=True)
+def _by_token_backward(plan: Plan, saved: Any, cotangents: Any) -> Any:
+    operands, masks, flags, aux, stored = saved
+    shortcut, tilings, wanted = plan.shortcut, plan.tilings, _flags(load_wanted(flags))
+    given = Given(jax.tree.map(_instantiate, cotangents[0]), aux, load_wanted(stored))
+
+    def run(step: steps.Step, route: Route, tiling: Tiling, *arguments: Any) -> Operands:
+        gradients = _pass(plan, step, route, tiling, wanted, *arguments).gradients
+        return jax.tree.map(sum_as, gradients, only(gradients, arguments[0]))
+
+    by_work = functools.partial(run, steps.gradients, shortcut.work, tilings.strips)
+    arguments = operands, masks, given._replace(stored=Stored())
+    if given.stored.projection is not None:
+        tiling = dataclasses.replace(tilings.projecting, tokens=None)
+        gradients = run(
+            steps.from_projection, shortcut, tiling, *_align(tiling, operands, masks), given
+        )
+    elif given.stored.matrix is not None:
+        gradients = run(steps.gradients, shortcut, tilings.stored, operands, masks, given)
+    elif shortcut.serves("lean", wanted.extras):
+        gradients = run(steps.gradients, shortcut, tilings.strips, *arguments)
+    else:
+        return by_work(*arguments), None, None
+    return borrow_derivative(gradients, by_work, *arguments), None, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _fast(
-    sizes: AxisSizes, work: Work, tiling: Tiling, operands: Operands, masks: Masks, unpadded: Any
-) -> Any:
-    outputs, aux = _evaluate(sizes, work, tiling, operands, masks, unpadded)
+_by_token.defvjp(_by_token_forward, _by_token_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _fast(plan: Plan, operands: Operands, masks: Masks, alone: Any) -> Any:
+    outputs, aux = _joined(plan, _evaluate(plan, alone), operands)
     return outputs.sum(), aux
 
 
-def _fast_forward(sizes: AxisSizes, work: Work, tiling: Tiling, *arguments: Any) -> Any:
+def _fast_forward(plan: Plan, *arguments: Any) -> Any:
     operands, masks, _, wanted = _unwrap(*arguments)
-    outputs, aux, gradients = _pass(sizes, work, tiling, operands, masks, wanted)
-    total = outputs.sum()
+
+    def run(route: Route, operands: Operands, masks: Masks) -> Any:
+        found = _pass(plan, steps.gradients, route, plan.tilings.rows, wanted, operands, masks)
+        outputs, aux = _joined(plan, found, operands)
+        return (outputs.sum(), found.gradients), aux
+
+    by_work = functools.partial(run, plan.shortcut.work)
+    if plan.shortcut.serves("fast", wanted.extras):
+        results, aux = run(plan.shortcut, operands, masks)
+        results = borrow_derivative(results, lambda *xs: by_work(*xs)[0], operands, masks)
+    else:
+        results, aux = by_work(operands, masks)
+    total, gradients = results
     # The gradients stay unrounded until multiplied by the cotangent, which holds any loss scale.
     types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), ()), operands)
     return (total, aux), (save_wanted(gradients, operands, total), types, masks)
 
 
-def _fast_backward(
-    sizes: AxisSizes, work: Work, tiling: Tiling, saved: Any, cotangents: Any
-) -> Any:
+def _fast_backward(plan: Plan, saved: Any, cotangents: Any) -> Any:
     gradients, types, masks = saved
-    gradients = _scaled(load_wanted(gradients), _instantiate(cotangents[0]), masks, tiling)
+    factor, axis = _instantiate(cotangents[0]), plan.tilings.rows.matmuls[0].class_axis
+    gradients = _scaled(load_wanted(gradients), factor, masks, axis)
     return jax.tree.map(sum_as, gradients, only(gradients, types)), None, None
 
 
-def _scaled(gradients: Operands, factor: Array, masks: Masks, tiling: Tiling) -> Operands:
+def _scaled(gradients: Operands, factor: Array, masks: Masks, class_axis: int) -> Operands:
     """`factor * gradients`. Ignored tokens and padding stay 0 even if the factor is infinite."""
     hidden, weight, (by_token, by_class, shared) = gradients
     factor = keep(masks.row_mask.any(), factor)
@@ -179,7 +250,7 @@ def _scaled(gradients: Operands, factor: Array, masks: Masks, tiling: Tiling) ->
     def times(tree: Any, factor: Array) -> Any:
         return jax.tree.map(lambda x: x * factor, tree)
 
-    weight = times(weight, for_classes if tiling.matmuls[0].class_axis else for_classes.T)
+    weight = times(weight, for_classes if class_axis else for_classes.T)
     extras = Extras(
         times(by_token, for_tokens), times(by_class, for_classes), times(shared, factor)
     )

@@ -106,9 +106,11 @@ def _plain_kl(head: Head, batch: Batch) -> Array:
     return _mean((jax.nn.softmax(teacher) * log_ratio).sum(-1), batch)
 
 
-def _fused_kl(head: Head, batch: Batch) -> Array:
+def _fused_kl(head: Head, batch: Batch, **options: Any) -> Array:
     assert batch.teacher is not None
-    return jaxloss.linear_distillation_loss(*head[:2], *batch.teacher, weights=batch.mask)
+    return jaxloss.linear_distillation_loss(
+        *head[:2], *batch.teacher, weights=batch.mask, **options
+    )
 
 
 def _dense(head: Head, batch: Batch) -> Array:
@@ -242,7 +244,10 @@ def contest(call: Call, suite: str, size: str) -> Contest:
         name: (partial(jax_runner, step(loss, layout), *arrays), expected)
         for name, loss in ((PLAIN, call.plain), ("jaxloss", call.ours))
     }
-    entrants[FLOOR] = partial(jax_runner, partial(bare_matmuls, layout), *for_bare_matmuls(*arrays)), None
+    entrants[FLOOR] = (
+        partial(jax_runner, partial(bare_matmuls, layout), *for_bare_matmuls(*arrays)),
+        None,
+    )
     # Rounded logits cost accuracy, and a loss on logits cannot get that back.
     lenient = dict.fromkeys([PLAIN] if call.fused else [PLAIN, "jaxloss"], 5e-2)
     return Contest(arrays[0].nbytes, 1e-2, entrants, lenient, sustained=True)

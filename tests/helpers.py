@@ -25,7 +25,9 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-def typed_routes(routes=("stored", "fast", "lean", "autodiff"), dtypes=("float32", "bfloat16"), kernel=()):
+def typed_routes(
+    routes=("stored", "fast", "lean", "autodiff"), dtypes=("float32", "bfloat16"), kernel=()
+):
     """The head's `route` fixture in each `dtype`, and the kernel in the one that it takes.
 
     The quick tests take only `"fast"`. `kernel` holds more markers for the kernel's cases.

@@ -30,6 +30,7 @@ def test_a_whole_run(tmp_path, monkeypatch, capsys):
     assert cli.main(["--size", "tiny", "--rounds", "2", "--json", str(path)]) == 0
     run = json.loads(path.read_text())
     assert {case["suite"] for case in run["cases"]} == {
+        "calls",
         "wide",
         "alone",
         "few",

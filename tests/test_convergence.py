@@ -71,6 +71,7 @@ def reference():
 PATHS = {
     "dense": lambda: on_logits(jaxloss.cross_entropy),
     "sharded": lambda: on_logits(jaxloss.sharded_cross_entropy, mesh=cpu_mesh((2, 2))),
+    "stored": lambda: functools.partial(jaxloss.linear_cross_entropy, schedule="stored"),
     "fast": lambda: functools.partial(jaxloss.linear_cross_entropy, chunk_size=24),
     "lean": lambda: functools.partial(jaxloss.linear_cross_entropy, chunk_size=24, schedule="lean"),
 }

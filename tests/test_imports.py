@@ -47,7 +47,11 @@ def imports(source):
 @pytest.mark.parametrize("adapter", ["compat", "flax", "demo"])
 def test_adapters_use_the_public_functions_only(adapter):
     names = set(imports(Path(jaxloss.__file__).parent / adapter))
-    helpers = {"jaxloss._extras.require", "jaxloss._jax.borrow.borrow_derivative"}  # No maths.
+    helpers = {  # None of them holds any maths.
+        "jaxloss._extras.require",
+        "jaxloss._jax.borrow.borrow_derivative",
+        "jaxloss._jax.origin.INLINE",
+    }
     assert {name for name in names if name.startswith("jaxloss._")} <= helpers
 
 

@@ -110,8 +110,9 @@ def test_concrete_ids_count_the_segments(name):
 
 MEANS = {
     "logits": lambda x, **options: jaxloss.cross_entropy(x @ TABLE.T, LABELS, **options),
-    "fast": lambda x, **options: jaxloss.linear_cross_entropy(x, TABLE, LABELS, **options),
-    "lean": lambda x, **options: MEANS["fast"](x, schedule="lean", **options),
+    "head": lambda x, **options: jaxloss.linear_cross_entropy(x, TABLE, LABELS, **options),
+    "fast": lambda x, **options: MEANS["head"](x, schedule="fast", **options),
+    "lean": lambda x, **options: MEANS["head"](x, schedule="lean", **options),
     "distillation": lambda x, **options: jaxloss.linear_distillation_loss(
         x, TABLE, HIDDEN, TABLE / 2, mask=LABELS >= 0, **options
     ),
@@ -207,7 +208,9 @@ def test_padding_and_an_empty_batch_get_no_gradient_from_an_infinite_cotangent(s
 
 
 @pytest.mark.parametrize(
-    "route", [{}, {"schedule": "lean"}, {"implementation": "autodiff"}], ids=str
+    "route",
+    [{}, {"schedule": "fast"}, {"schedule": "lean"}, {"implementation": "autodiff"}],
+    ids=str,
 )
 def test_float64_logits_from_float32_operands(route):
     hidden = HIDDEN + 100  # Float32 logits would lose four digits to the offset.

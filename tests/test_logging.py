@@ -48,11 +48,33 @@ def test_logits(logged):
 
 def test_the_head(logged):
     loss = functools.partial(logged, jaxloss.linear_cross_entropy, HEAD)
-    assert loss().endswith('back end "mosaic_gpu", schedule "fast"\n')
-    assert 'schedule "lean", since each token has a result' in loss(reduction="none")
-    assert "scaled-exponential one does not support smoothing" in loss(label_smoothing=0.1)
+    assert loss().endswith('back end "mosaic_gpu", schedule "stored"\n')
+    assert '"lean", since each token has a result' in loss(reduction="none", schedule="fast")
     text = loss(dtype=jnp.float32)
-    assert 'back end "xla", schedule "fast"' in text and "takes bfloat16 hidden states" in text
+    assert 'back end "xla", schedule "fast"' in text and "takes bfloat16 or float16" in text
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kind", "options", "summed", "by_token"),
+    [
+        ((8192, 1024, 151936), H100, {}, "stored", "stored"),
+        ((81920, 1024, 151936), H100, {}, "fast", "lean"),
+        ((8192, 1024, 151936), H100, {"chunk_size": 1024}, "fast", "lean"),
+        # The matrix is over the budget, but smaller than the float32 gradient that "fast" holds.
+        ((8192, 8192, 262144), H100, {}, "stored", "lean"),
+        ((4096, 1024, 151936), A100, {}, "fast", "stored"),
+        ((1024, 4096, 128256), A100, {}, "stored", "stored"),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_the_default_schedule(logged, sizes, kind, options, summed, by_token):
+    tokens, features, classes = sizes
+    shapes = [(tokens, features), (classes, features)]
+    for reduction, schedule in (("mean", summed), ("none", by_token)):
+        text = logged(jaxloss.linear_cross_entropy, shapes, kind, reduction=reduction, **options)
+        assert f'schedule "{schedule}"' in text
+        assert ('since "stored" would hold' in text) == (schedule != "stored")
 
 
 def test_sequences(logged):
@@ -70,4 +92,4 @@ def test_a_cached_call_is_logged_too_and_only_at_debug_level(caplog):
     with caplog.at_level(logging.DEBUG, "jaxloss"):
         call()
         call()
-    assert caplog.text.count('schedule "fast"') == 2
+    assert caplog.text.count('schedule "stored"') == 2

@@ -62,6 +62,7 @@ def code_for(block: Block) -> Code:
 def compress(block: Block, dtype: Any) -> tuple[Array, Array]:
     """The matrix, and the offsets as `[rows, groups]`."""
     code = code_for(block)
+    assert block.label is not None
     others = keep(block.class_mask, stats.columns(block.values, 1) != block.label, False)
     groups = in_groups(keep(others, block.values, -jnp.inf))
     offsets = code.offset(groups.max(2, keepdims=True))

@@ -27,7 +27,9 @@ def report(line: str) -> None:
         lines.append(line)
 
 
-def reporting_jit(*static: str, inline: Any = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def reporting_jit(
+    *static: str, inline: Any = False
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`jax.jit` with these static arguments, which repeats what it reported on every call.
 
     A cached `jit` does not run its function again. So the lines leave the function as a static

@@ -1,8 +1,8 @@
 """A kernel call that is built only when its program is lowered, after every transformation.
 
 By then it is known which results are used, so a gradient that nothing reads is never written. The
-`vmap` axes, the shards of Explicit mesh axes and the platform are known too, and so is the operation
-that computes the kernel's input.
+`vmap` axes, the shards of Explicit mesh axes and the platform are known too, and so is the
+operation that computes the kernel's input.
 """
 
 import functools
@@ -53,7 +53,9 @@ class _Spec(NamedTuple):
     like: tuple[_Like | None, ...]  # For each result, or None if it is unused.
 
 
-def call(named: bool, kernel: Builder, rank: int | None, fallback: Any, results: Any, *operands: Any) -> Any:
+def call(
+    named: bool, kernel: Builder, rank: int | None, fallback: Any, results: Any, *operands: Any
+) -> Any:
     """Calls `kernel`, which has no derivative.
 
     `results` is a tree of `(operand, dtype, *last)` tuples; see `_Like`.

@@ -20,7 +20,7 @@ def origin(value: Any, calls: tuple[Any, ...] = (), *, biased: bool = False) -> 
     passing. What a caller will pass to the function that is being lowered is `UNKNOWN`.
     """
     if isinstance(value.owner, ir.Block):
-        function = value.owner.owner.operation
+        function: Any = value.owner.owner.operation
         if function.name != "func.func":
             return UNKNOWN
         if calls:

@@ -119,7 +119,11 @@ def zeros_as(like: Any, shape: tuple[int, ...], *others: Array, filled: bool = T
     Unless `filled`, the array may hold anything, which saves writing it.
     """
     axes = _varying(others) | getattr(like.manual_axis_type, "varying", frozenset())
-    return _vary((jnp.zeros if filled else lax.empty)(shape, like.dtype), axes)
+    if filled:
+        return _vary(jnp.zeros(shape, like.dtype), axes)
+    mesh = jax.sharding.get_abstract_mesh()  # JAX 0.10 would leave the array without one.
+    sharding = None if mesh.empty else jax.NamedSharding(mesh, jax.P())
+    return _vary(lax.empty(shape, like.dtype, out_sharding=sharding), axes)
 
 
 def is_summed(x: Array, others: Any) -> bool:

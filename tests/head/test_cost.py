@@ -18,6 +18,9 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "wanted", "count"),
     [
+        ("stored", (), 1),
+        ("stored", (0, 1), 3),
+        ("stored", (0,), 2),
         ("fast", (), 1),
         ("lean", (), 1),
         ("fast", (0, 1), 3),
@@ -33,7 +36,57 @@ def test_the_number_of_products(schedule, wanted, count):
     assert jax.jit(function).lower(hidden, table, labels).as_text().count("dot_general") == count
 
 
-@pytest.mark.parametrize(("schedule", "passes"), [("fast", 1), ("lean", 2)])
+def by_token(hidden, table, labels, **options):
+    return (
+        jaxloss.linear_cross_entropy(hidden, table, labels, reduction="none", **options) ** 2
+    ).sum()
+
+
+def with_entropy(*arrays, **options):
+    log_p, entropy = jaxloss.linear_log_probs(*arrays, return_entropy=True, **options)
+    return (log_p * entropy).sum()
+
+
+def divergence(hidden, table, _, **options):
+    arrays = hidden, table, hidden * 2, table
+    return (jaxloss.linear_distillation_loss(*arrays, reduction="none", **options) ** 2).sum()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("function", "options", "teachers"),
+    [
+        (by_token, {"z_loss": 0.1}, 0),
+        (by_token, {"label_smoothing": 0.1, "softcap": 9.0}, 0),
+        (with_entropy, {}, 0),
+        (divergence, {}, 1),
+    ],
+    ids=["z-loss", "smoothing and a cap", "entropy", "distillation"],
+)
+def test_the_default_takes_three_products_for_any_cotangent(function, options, teachers, dtype):
+    hidden, table, _, labels = head_problem((64,), 16, 256, dtype=jnp.dtype(dtype))
+    for wanted, count in (((0, 1), 3), (0, 2)):
+        step = jax.jit(jax.value_and_grad(functools.partial(function, **options), wanted))
+        assert step.lower(hidden, table, labels).as_text().count("dot_general") == count + teachers
+
+
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
+def test_the_gradients_of_ignored_tokens_are_skipped(schedule, monkeypatch):
+    visits, pull_back = [], Matmuls.pull_back
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: visits.append(1))
+        return pull_back(*arguments)
+
+    monkeypatch.setattr(Matmuls, "pull_back", counted)
+    hidden, table, _, _ = head_problem((70,), 3, 10)
+    loss = functools.partial(jaxloss.linear_cross_entropy, schedule=schedule, chunk_size=10)
+    jax.jit(jax.grad(loss, (0, 1)))(hidden, table, np.where(np.arange(70) % 2, -100, 0))
+    jax.effects_barrier()
+    assert len(visits) == 4
+
+
+@pytest.mark.parametrize(("schedule", "passes"), [("stored", 1), ("fast", 1), ("lean", 2)])
 def test_ignored_tokens_are_skipped(schedule, passes, monkeypatch):
     visits, logits = [], Matmuls.logits
 
@@ -52,9 +105,9 @@ def test_ignored_tokens_are_skipped(schedule, passes, monkeypatch):
         assert len(visits) == passes * chunks
 
 
-def temporaries(function, tokens, features=64, classes=16384):
+def temporaries(function, tokens, features=64, classes=16384, wanted=(0, 1)):
     shapes = ((tokens, features), "float32"), ((classes, features), "float32"), ((tokens,), "int32")
-    both = jax.value_and_grad(function, (0, 1))
+    both = jax.value_and_grad(function, wanted)
     program = compiled(both, *(jax.ShapeDtypeStruct(*shape) for shape in shapes))
     return program.memory_analysis().temp_size_in_bytes
 
@@ -72,6 +125,22 @@ def test_memory_grows_only_as_the_hidden_states_do(function):
     few, many = temporaries(function, 8192), temporaries(function, 81920)
     assert few < 8192 * 16384 * 4 / 3
     assert many - few < 3 * (81920 - 8192) * 64 * 4
+
+
+def test_a_frozen_weight_stores_nothing_and_takes_two_products():
+    assert temporaries(by_token, 8192, wanted=0) < 8192 * 16384 * 4 / 3
+    arrays = jnp.ones((8192, 64)), jnp.ones((16384, 64)), jnp.zeros(8192, int)
+    assert jax.jit(jax.grad(by_token)).lower(*arrays).as_text().count("dot_general") == 2
+
+
+@pytest.mark.parametrize("tokens", [64, 512])
+@pytest.mark.parametrize("function", [jaxloss.linear_cross_entropy, by_token])
+def test_few_tokens_hold_no_more_than_the_unfused_loss(function, tokens):
+    def unfused(hidden, table, labels):
+        log_p = jax.nn.log_softmax(hidden @ table.T)
+        return jnp.take_along_axis(log_p, labels[:, None], 1).mean()
+
+    assert temporaries(function, tokens, 512) <= 1.1 * temporaries(unfused, tokens, 512)
 
 
 def loop_conditions(jaxpr):

@@ -7,7 +7,7 @@ import pytest
 
 import jaxloss
 from tests import oracle
-from tests.helpers import NAN, close, f32, head_problem, near
+from tests.helpers import NAN, close, f32, head_problem, near, typed_routes
 
 divergences = pytest.mark.parametrize("name", ["kl", "reverse_kl", "js"])
 
@@ -79,6 +79,28 @@ def test_a_divergence_near_zero(name):
     )
     value, gradient = both(one, teacher, one, teacher, divergence=name)
     assert value == 0 and abs(gradient).max() < 1e-9
+
+
+@divergences
+@typed_routes(["stored", "fast"], ["bfloat16", "float16"])
+def test_a_half_precision_student_close_to_its_teacher(name, route, dtype):
+    """Rounding each softmax before the subtraction would leave no digit of this gradient."""
+    hidden, table, _, _ = head_problem((5,), 8, 200, dtype=jnp.dtype(dtype))
+    teacher = np.concatenate([hidden, np.full((5, 1), 2.0**-9, hidden.dtype)], 1)
+    teacher_table = np.concatenate([table, table[::-1, :1]], 1)
+    mask, logits = np.arange(5) != 1, oracle.wide(teacher) @ oracle.wide(teacher_table).T
+
+    def reference(hidden):
+        return 2**20 * (oracle.divergence(name, logits, hidden @ oracle.wide(table).T) * mask).sum()
+
+    def ours(hidden, table):
+        options = {"divergence": name, "mask": mask, "reduction": "sum", "chunk_size": 3, **route}
+        arrays = hidden, table, teacher, teacher_table.T
+        return 2**20 * jaxloss.linear_distillation_loss(*arrays, **options)
+
+    value, (gradient, _) = jax.jit(jax.value_and_grad(ours, (0, 1)))(hidden, table)
+    close(value, reference(oracle.wide(hidden)), 2e-3)
+    near(gradient, oracle.derivative(reference, hidden), 2**-7)
 
 
 @divergences

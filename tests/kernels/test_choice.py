@@ -16,7 +16,7 @@ import jaxloss
 from jaxloss._backends import choice
 from jaxloss.compat.optax import softmax_cross_entropy_with_integer_labels
 from tests import oracle
-from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, place, problem
+from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, every_option, place, problem
 from tests.kernels.test_dense import BF16, F32, LARGE_SHAPES, SHAPES
 
 pytestmark = pytest.mark.slow
@@ -159,6 +159,27 @@ def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
     close(value, want.loss)
     close(gradient, want.gradient)
     close(jaxloss.sequence_softmax(x[:, 0], [0, 256]), jax.nn.softmax(x[:, 0]))
+
+
+@pytest.mark.usefixtures("pretend_gpu")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_xla_in_place_of_the_kernel(monkeypatch, reduction):
+    """A cast hands the call back to XLA, on a GPU as on a CPU."""
+    monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
+    (x, labels), options = problem((64, 11), classes=9), every_option((64,), 11, 9)
+    x, options = x.astype(BF16), options | {"class_weights": None, "reduction": reduction}
+
+    def loss(x, temperature):
+        given = options | {"temperature": temperature, "return_metrics": True}
+        value, metrics = jaxloss.cross_entropy(x.astype(F32), labels, **given)
+        return value.sum(), metrics.correct
+
+    both = jax.vmap(jax.value_and_grad(loss, has_aux=True), (None, 0))
+    assert "jaxloss_kernel" in str(jax.make_jaxpr(both)(x, np.ones(2)))
+    (values, correct), gradients = jax.jit(both)(x, np.float32([1.5, 0.7]))
+    want = oracle.dense(x, labels, **options)
+    close((values[1], correct[1]), (want.loss.sum(), want.correct))
+    close(gradients[1], want.gradient, 2**-8)
 
 
 @pytest.mark.usefixtures("pretend_gpu")

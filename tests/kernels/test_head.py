@@ -119,6 +119,25 @@ def test_labels_far_above_the_sample_of_a_dense_kernel():
         close(gradients[0][128:130, 0], -2 * np.exp([-20, -40]), 2**-7, 0)
 
 
+def test_a_second_attempt_leaves_the_other_bands_alone():
+    hidden, table, _, labels = head_problem((700,), 4, 9, dtype=BF16)
+    hidden[:, 0], table[:, 0], labels[labels == 8] = 0, 0, 0
+    hidden[[330, 699], 0], table[8, 0], labels[699] = 1, 90, 1
+    check((hidden, table, np.zeros(9, np.float32), labels), KERNEL)
+
+
+@large
+@pytest.mark.parametrize("layout", ["vh", "hv"])
+@pytest.mark.parametrize(("features", "counted"), [(1152, 1), (896, 700), (4352, 2500)])
+def test_skipped_rows_hold_anything(layout, features, counted):
+    """Memory that the kernels skip is filled with NaN first."""
+    hidden, table, bias, labels = head_problem((2560,), features, 8192, dtype=BF16)
+    labels[: 2560 - counted], labels[-1] = -100, 7
+    for options in ({}, {"label_smoothing": 0.1}, {"label_smoothing": 0.1, "softcap": 9.0}):
+        jax.block_until_ready([jnp.full(2**size, NAN, BF16) for size in range(20, 29)])
+        check((hidden, table, bias, labels), KERNEL, layout, **options)
+
+
 @pytest.mark.skipif(on_hopper(), reason="concerns the interpreter")
 def test_the_interpreter_refuses_too_few_threads(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
@@ -180,7 +199,9 @@ def test_second_derivatives_through_a_scan_and_a_checkpoint(schedule):
     near(got, oracle.linear(moved, table, labels).gradients[0].imag * 1e20, 2**-6)
 
 
-@pytest.mark.parametrize(("kind", "schedule"), [(AUTO, "fast"), (EXPLICIT, "lean")], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "schedule"), [(AUTO, "fast"), (AUTO, "stored"), (EXPLICIT, "lean")], ids=str
+)
 def test_a_mesh(kind, schedule):
     hidden, table, bias, labels = head_problem((6,), 4, 21, 19, BF16)
     bias[15] = 90  # Far above the labels and the first classes of the other shard.

@@ -26,15 +26,20 @@ def types(tokens=1024, features=64, weight=(32771, 64), dtype=BF16, sharding=Non
 
 
 def kernels_in(function, *args):
-    """The uses of the kernel that forms the logits. The gradients' matmuls must come with them."""
+    """What each call of the kernel that forms the logits writes. It takes the labels first."""
     text = lowered(function, *args or types())
-    names = set(re.findall(r'kernel_name = "head_(\w+?)(?:_mosaic_gpu_kernel)?"', text))
-    matmuls = {"hidden_gradient", "weight_gradient"}
-    assert not names & matmuls or "dot_general" not in text or "exponentials" in names
-    return names - matmuls
+    calls = re.findall(r"custom_call @mosaic_gpu.* : \(tensor<\d+xi32>.*-> (.*)", text)
+    names = {
+        r"(f32 )+": "sums",
+        r"(f32 )+bf16 ": "exponentials",
+        r"(f32 )+b?f16 f32 ": "half logits",
+        r"b?f16 ": "gradient",
+    }
+    dtypes = ("".join(f"{x} " for x in re.findall(r"x(b?f\d+)>", results)) for results in calls)
+    return {next(v for k, v in names.items() if re.fullmatch(k, each)) for each in dtypes}
 
 
-def loss(def loss(**options):
+def loss(**options):
     return functools.partial(jaxloss.linear_cross_entropy, **options)
 
 
@@ -47,9 +52,34 @@ def test_the_default():
     assert kernels_in(step(softcap=9.0), *types(1024, 2048, (2048, 16384))) == {"exponentials"}
 
 
-def test_smoothing_takes_a_fourth_product_only_on_request():
-    assert not kernels_in(step(label_smoothing=0.1))
-    assert kernels_in(step(label_smoothing=0.1, **KERNEL)) == {"sums", "gradient"}
+@pytest.mark.parametrize(
+    ("dtype", "options", "expected"),
+    [
+        (BF16, {"label_smoothing": 0.1}, {"exponentials"}),
+        (BF16, {"label_smoothing": 0.1, "schedule": "fast"}, {"exponentials"}),
+        (BF16, {"label_smoothing": 0.1, "softcap": 9.0}, {"half logits"}),
+        (BF16, {"schedule": "lean"}, {"sums", "gradient"}),
+        (jnp.float16, {}, {"half logits"}),
+    ],
+    ids=str,
+)
+def test_what_the_kernel_writes(dtype, options, expected):
+    assert kernels_in(step(**options), *types(dtype=dtype)) == expected
+
+
+@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
+def test_the_host_never_waits_for_a_count(schedule):
+    """On a GPU it waits for a `cond`, and for a loop that is not a `scan`."""
+    jaxpr = jax.make_jaxpr(step(schedule=schedule, chunk_size=256, **KERNEL))(*types())
+    assert "jaxloss_kernel" in str(jaxpr) and not re.search(r"\b(while|cond)\[", str(jaxpr))
+
+
+def test_distillation_leaves_no_matmul_to_xla():
+    def divergence(hidden, weight, _):
+        return jaxloss.linear_distillation_loss(hidden, weight, hidden * 2, weight.T)
+
+    text = lowered(jax.grad(divergence, (0, 1)), *types())
+    assert text.count("custom_call @mosaic_gpu") == 4 and "dot_general" not in text
 
 
 def test_by_default_xla_keeps_what_the_kernel_lacks_or_loses():
@@ -57,7 +87,6 @@ def test_by_default_xla_keeps_what_the_kernel_lacks_or_loses():
     assert not kernels_in(loss(), *types(64, weight=(2**19, 64)))
     assert not kernels_in(loss(), *types(jax.export.symbolic_shape("tokens")[0]))
     assert not kernels_in(loss(implementation="xla"))
-    assert not kernels_in(lambda h, w, _: jaxloss.linear_distillation_loss(h, w, h, w))
     with jax.checking_leaks():
         assert not kernels_in(loss())
 
@@ -113,12 +142,12 @@ def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
     call = functools.partial(loss(**KERNEL), hidden=hidden, weight=table, labels=labels)
     for message, change in [
         ("runs on a CUDA GPU.* for cpu", {}),
-        ("takes bfloat16 hidden states, got float16", {"hidden": hidden.astype(np.float16)}),
+        ("or float16 hidden states, got float32", {"hidden": hidden.astype(F32)}),
         ("keeps the logits in float32", {"preferred_element_type": BF16}),
         ("one algorithm", {"precision": "F32_F32_F32"}),
         ("but not both", {"class_weights": np.ones(9), "label_smoothing": 0.1}),
     ]:
         with pytest.raises(ValueError, match=f'implementation="mosaic_gpu" .*{message}'):
             call(**change)
-    with pytest.raises(ValueError, match="has no kernel for distillation"):
-        jaxloss.linear_distillation_loss(hidden, table, hidden, table, **KERNEL)
+    with pytest.raises(ValueError, match="or float16 hidden states, got float32"):
+        jaxloss.linear_distillation_loss(hidden, table, hidden.astype(F32), table, **KERNEL)

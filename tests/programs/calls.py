@@ -182,7 +182,7 @@ _CHOICES = {
     "reduction": ["mean", "mean", "sum", "none"],
     "label_smoothing": [0.0, 0.0, 0.1],
     "softcap": [None, None, 4.0],
-    "schedule": [None, None, "lean"],
+    "schedule": [None, "stored", "fast", "lean"],
     "chunk_size": [None, 3],
     "return_entropy": [False, True],
 }

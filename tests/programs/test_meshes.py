@@ -94,7 +94,7 @@ def dense(arrays, **options):
 
 
 @pytest.mark.parametrize("mapped", [True, False], ids=["shard_map", "global"])
-@pytest.mark.parametrize("route", ["fast", "lean", "dense"])
+@pytest.mark.parametrize("route", ["stored", "fast", "lean", "dense"])
 def test_reduced_inputs_get_unreduced_gradients(route, mapped):
     function = dense if route == "dense" else functools.partial(head, schedule=route)
     floats = FLOATS | {"class_weights": BIAS**2, "normalizer": np.float32(3)}

@@ -50,10 +50,12 @@ def log_probs(hidden, table, **options):
 
 
 HEADS = {
-    "fast": (loss, plain_loss),
+    "stored": (functools.partial(loss, schedule="stored"), plain_loss),
+    "fast": (functools.partial(loss, schedule="fast"), plain_loss),
     "lean": (functools.partial(loss, schedule="lean"), plain_loss),
     "log-probs": (log_probs, plain_log_probs),
     "distillation": (divergence, plain_divergence),
+    "fast distillation": (functools.partial(divergence, schedule="fast"), plain_divergence),
     "lean distillation": (functools.partial(divergence, schedule="lean"), plain_divergence),
 }
 every_head = pytest.mark.parametrize("name", HEADS)

@@ -121,13 +121,13 @@ def head_calls(draw, way="none", names=tuple(_TRACED), kernel=False):
     batch = draw(st.sampled_from([(13,), (3, 4), (1,), (2, 1, 3), (40,)]))
     columns = draw(st.sampled_from([1100, 37, 1, 2, 128, 129, 2500]) | st.integers(1, 300))
     columns *= split.model if way == "shard_map" or draw(usually) else 1
-    dtype = "bfloat16" if kernel else draw(checks.dtypes)
+    dtype = draw(st.sampled_from(["bfloat16", "float16"])) if kernel else draw(checks.dtypes)
     options = {
         "layout": draw(st.sampled_from(["vh", "hv"])),
         "chunk_size": draw(st.sampled_from([5, None, 1, 8, 1000])),
         "num_classes": columns - draw(st.sampled_from([columns // 3, 0, 0, columns - 1])),
     }
-    route = draw(st.sampled_from(["fast", "lean", None, *["autodiff"] * (not kernel)]))
+    route = draw(st.sampled_from(["stored", "fast", "lean", None, *["autodiff"] * (not kernel)]))
     options["implementation" if route == "autodiff" else "schedule"] = route
     traced = _TRACED[name].split()
     if kernel:

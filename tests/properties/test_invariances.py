@@ -145,7 +145,7 @@ def test_shards(call, seed):
     same(call.program()(data), dataclasses.replace(call, split=Split()).program()(data))
 
 
-@given(head_calls(), seeds, st.integers(1, 9), st.sampled_from(["lean", "fast"]))
+@given(head_calls(), seeds, st.integers(1, 9), st.sampled_from(["stored", "lean", "fast"]))
 def test_chunks_and_schedules(call, seed, chunk_size, schedule):
     call = dataclasses.replace(varied(call), weight_dtype="float32")
     other = varied(call, chunk_size=chunk_size, schedule=schedule, implementation=None)

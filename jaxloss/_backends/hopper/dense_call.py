@@ -17,7 +17,11 @@ from jaxloss._math.stats import Argmax, Block, Form, Route, RowStats, Sums, colu
 
 
 def measure(
-    implementation: str | None, block: Block, in_xla: Route, loss_vjp: LossVjp | None = None, others: Any = None
+    implementation: str | None,
+    block: Block,
+    in_xla: Route,
+    loss_vjp: LossVjp | None = None,
+    others: Any = None,
 ) -> tuple[RowStats, Any]:
     """The statistics and, given `loss_vjp`, the gradient in the logits.
 

@@ -26,9 +26,12 @@ _HEIGHT = GROUPS * STORED_ROWS  # The rows of a thread block's tile.
 # The widths that a tile can have, each with its relative cost for one column. A narrow tile moves
 # more operands through shared memory for the same arithmetic.
 _WIDTHS = {256: 1.0, 192: 1.03, 128: 1.15}
-# Jobs that run at the same time span this many tiles of the features, so that they form a square
-# and find most of their operands in the L2 cache.
-_CACHED_TILES = 8
+# Jobs that run at the same time span at most this many tiles of the features, so that they find
+# most of their operands in the L2 cache.
+_CACHED_TILES = 16
+# A tile of the array that is added to is fetched into the L2 cache this many steps before the end.
+# That saves 5% with 2048 tokens. Fetched much earlier, it pushes operands out.
+_PREFETCH_STEPS = 8
 # Limits on the partial sums of `d_hidden`: their bytes, and their number.
 _PLANE_BYTES, _MOST_PLANES = 2**27, 16
 _LAYOUT = plgpu.Layout.WGMMA
@@ -164,16 +167,18 @@ class _Matmul:
 
     def _over_jobs(self, inputs: _Inputs, function: Any, state: Any) -> Any:
         count, across = inputs.tiles * self.feature_tiles, self.feature_tiles
+        # Each group reads all of the long operand, so a narrow last one would wait on memory.
+        group = -(-across // -(-across // _CACHED_TILES))
 
         def on_number(number: Array, state: Any) -> Any:
-            plane, first, steps = None, 0, inputs.steps
+            plane, first, steps = None, jnp.int32(0), inputs.steps
             if inputs.planes is not None:
                 plane, number = lax.div(number, count), lax.rem(number, count)
                 first = lax.div(plane * steps, inputs.planes)
                 steps = lax.div((plane + 1) * steps, inputs.planes) - first
-            before = lax.div(number, _CACHED_TILES * inputs.tiles) * _CACHED_TILES
+            before = lax.div(number, group * inputs.tiles) * group
             number -= before * inputs.tiles
-            here = jnp.minimum(across - before, _CACHED_TILES)
+            here = jnp.minimum(across - before, group)
             tile = before + lax.rem(number, here), lax.div(number, here)
             tile = tile[::-1] if self.feature_axis else tile
             corner = [index * size for index, size in zip(tile, self.cluster_tile, strict=True)]
@@ -184,7 +189,7 @@ class _Matmul:
         planes = 1 if inputs.planes is None else inputs.planes
         return self.grid.over_jobs(count * planes, on_number, state)
 
-    def _copy(self, inputs: _Inputs, _: Any, scratch: _Scratch) -> None:
+    def _copy(self, inputs: _Inputs, result: Any, scratch: _Scratch) -> None:
         def on_step(job: _Job, step: Array, count: Array) -> Array:
             slot = pipeline.claim(scratch.empty, self._stages, count)
             inner = pl.ds((job.first_step + step) * LINE, LINE)
@@ -196,6 +201,10 @@ class _Matmul:
                     scratch.full.at[slot],
                     collective_axes=None if i == self._cluster_axis else PART,
                 )
+            if inputs.overwrites is not None:
+                due = step == jnp.maximum(job.steps - _PREFETCH_STEPS, 0)
+                tile = result.at[windows[0][0], windows[1][1]]
+                pl.when(due & (inputs.overwrites == 0))(lambda: plgpu.async_prefetch(tile))
             return count + 1
 
         def on_job(job: _Job, count: Array) -> Array:

@@ -30,7 +30,7 @@ from jaxloss._backends.xla_gpu.slabs import GROUP
 from jaxloss._math import stats
 from jaxloss._math.product import Gradient, Product, WeightSum
 from jaxloss._math.stats import Block, Form, RowStats, Sums, keep
-from jaxloss._sharding.axes import vary_alike
+from jaxloss._sharding.axes import vary_alike, zeros_as
 
 # How far a row's largest exponent, `scale * (score - shift)`, may lie below and above 0 for a
 # guessed shift to be accepted. See `_is_astray`.
@@ -78,7 +78,7 @@ class HeadKernel:
             astray = needed & _is_astray(block, row, rows.top)
             return (jnp.where(astray, rows.top, largest), astray, matrix), (row, astray)
 
-        blank = lax.empty(block.values.shape, block.values.hidden.dtype)
+        blank = zeros_as(jax.typeof(block.values.hidden), block.values.shape, filled=False)
         start = vary_alike((self._guess(block), block.row_mask, blank))
         (_, _, matrix), (rows, astray) = lax.scan(attempt, start, length=2)
         return Exponentials(jax.tree.map(lambda x: jnp.where(astray[0], x[1], x[0]), rows), matrix)

@@ -34,7 +34,8 @@ _PIECE = (TILE, 8)  # The narrowest part of a tile in which every thread has ent
 def run(form: Form, class_axis: int, writes: Writes, wanted: Results, given: Request) -> Results:
     tokens, classes = len(given.hidden), given.weight.shape[class_axis]
     inputs = _aligned(given, class_axis)
-    matmul = Matmul(len(inputs.hidden), inputs.hidden.shape[1], classes, class_axis, choose_grid())
+    shape = len(inputs.hidden), inputs.hidden.shape[1], classes
+    matmul = Matmul(*shape, class_axis, choose_grid(), busy=writes == "half_logits")
     tile = (inputs.label // TILE).reshape(-1, TILE, 1)
     every_tile = jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)
     labelled = (tile == every_tile[None, None]).any(1).astype(jnp.int32)
@@ -61,7 +62,8 @@ def _results(form: Form, writes: Writes, matmul: Matmul, inputs: Request) -> Res
     def for_each_row(count: int, like: Any) -> Any:
         return jax.ShapeDtypeStruct((count, *inputs.label.shape), like.dtype)
 
-    shares = matrix = offsets = None
+    matrix: Any = None
+    shares = offsets = None
     if writes != "gradient":
         shares = jax.tree.map(partial(for_each_row, matmul.shares), inputs.empty_row(form))
     if writes != "sums":

@@ -28,6 +28,7 @@ PAIR = GROUPS * TILE
 # Up to this many features, the warpgroups take turns at the tensor cores. Above it, the memory
 # traffic of taking turns makes the matmul up to 30% slower. See `Matmul._sharing`.
 _FEW_FEATURES = 1536
+_FEW_IF_BUSY = 2048  # The same for a consumer that takes about twice as long over a tile.
 # Jobs that run at the same time lie in this many bands of tokens (see `Matmul.band`), whose hidden
 # states stay in the L2 cache.
 _CACHED_BANDS = 8
@@ -75,6 +76,7 @@ class Matmul:
     classes: int
     class_axis: int
     grid: Grid
+    busy: bool
 
     @property
     def band(self) -> int:
@@ -108,7 +110,7 @@ class Matmul:
         Sharing a stage takes fewer copies, but leaves the tensor cores idle while both warpgroups
         consume their tiles. With few features that would be much of the time, so they take turns.
         """
-        return 1 if self.features <= _FEW_FEATURES else GROUPS
+        return 1 if self.features <= (_FEW_IF_BUSY if self.busy else _FEW_FEATURES) else GROUPS
 
     @property
     def _stages(self) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,34 +30,22 @@ from jaxloss._math.stats import Block, RowStats, exponent, keep
 from jaxloss._sharding.axes import vary_alike
 
 
-class _Softmax(NamedTuple):
-    power: Array
-    total: Array
-
-    def log(self) -> Array:
-        return self.power - jnp.log(self.total)
-
-    def value(self) -> Array:
-        """Not `exp(log())`: XLA would store an exponential that the loss and its gradient share."""
-        return jnp.exp(self.power) * (1 / self.total)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Divergence(Work):
     name: str
 
     def __call__(self, logits: tuple[Array, ...], tile: Tile) -> tuple[Array, None]:
         blocks = [_block(tile, x.astype(logits[0].dtype)) for x in logits]
-        log_q, log_p = (self.softmax(tile, x, by_autodiff(x)[1]).log() for x in blocks)
+        log_q, log_p = (self.log_softmax(tile, x, by_autodiff(x)[1]) for x in blocks)
         terms = keep(tile.class_mask, DIVERGENCES[self.name](log_p, log_q))
         return self.from_total(terms.sum(1, keepdims=True), tile)
 
-    def softmax(self, tile: Tile, block: Block, row: RowStats) -> _Softmax:
+    def log_softmax(self, tile: Tile, block: Block, row: RowStats) -> Array:
         row = merge_shards(row, tile.extras.shared) if self.axes else row
         assert row.sums.sum_exp_others is not None
         distance = keep(block.class_mask, keep(block.row_mask, block.values) - row.shift)
         total = keep(block.row_mask, row.sums.sum_exp_others, 1)
-        return _Softmax(exponent(distance, block.scale), total)
+        return exponent(distance, block.scale) - jnp.log(total)
 
     def from_total(self, total: Array, tile: Tile) -> tuple[Array, None]:
         """The weighted loss, from the sum of the terms on this shard."""
@@ -84,21 +72,21 @@ class _Shortcut(Shortcut):
     def store(self, tile: Tile, wanted: Extras) -> tuple[Any, Any, Stored]:
         work, matmuls = self.work, tile.products[0].matmuls
         student, teacher = (self._measure(tile, product) for product in tile.products)
-        q, p = work.softmax(tile, *student), work.softmax(tile, *teacher)
-        divergence = functools.partial(DIVERGENCES[work.name], p.log())
-        terms, slope = jax.jvp(divergence, (q.log(),), (jnp.ones_like(q.power),))
+        log_q, log_p = work.log_softmax(tile, *student), work.log_softmax(tile, *teacher)
+        divergence = functools.partial(DIVERGENCES[work.name], log_p)
+        terms, slope = jax.jvp(divergence, (log_q,), (jnp.ones_like(log_q),))
         if work.name == "kl" and matmuls.dtype.itemsize == 2:
             # Here `t` is `q - p`, whose sum is only the rounding error of the two normalisers. A
             # half-precision gradient cannot show that, and leaving it out saves a pass.
-            slope = q.value() - p.value()
+            slope = jnp.exp(log_q) - jnp.exp(log_p)
         else:
             through = row_sums(keep(tile.class_mask, slope))
-            slope -= q.value() * (lax.psum(through, self.axes) if self.axes else through)
+            slope -= jnp.exp(log_q) * (lax.psum(through, self.axes) if self.axes else through)
         block = student[0]
         slope = slope if block.scale is None else slope * block.scale
         matrix, by_row, _ = matmuls.rounded(keep(block.row_mask, keep(block.class_mask, slope)))
         total = row_sums(keep(tile.class_mask, terms))
-        return *work.from_total(total, tile), Stored(matrix, by_row=by_row, total=total)
+        return work.from_total(total, tile)[0], None, Stored(matrix, by_row=by_row, total=total)
 
     def vjp(self, tile: Tile, wanted: Extras) -> TileGradients:
         stored = self.store(tile, wanted)[2] if tile.stored.matrix is None else tile.stored
@@ -126,7 +114,7 @@ class _Shortcut(Shortcut):
 def _block(tile: Tile, values: Any) -> Block:
     """A block whose label is no class, so that `sum_exp_others` is the sum over all of them."""
     targets, columns, options = open_tile(tile)
-    targets = targets._replace(label=jnp.full_like(targets.label, -1))
+    targets = targets._replace(label=jnp.full_like(targets.row_mask, -1, jnp.int32))
     return vary_alike(make_block(values, targets, columns, options))
 
 

@@ -13,8 +13,8 @@ from jaxloss._backends.hopper.common import on_cuda
 from jaxloss._backends.hopper.head_call import HeadKernel
 from jaxloss._backends.report import reporting_jit
 from jaxloss._drivers.head import schedules
-from jaxloss._drivers.head.loops import Masks
 from jaxloss._drivers.head.placement import Placement, on_shards
+from jaxloss._drivers.head.strips import Masks
 from jaxloss._drivers.head.tile import Extras, Operands, Shortcut, Tile
 from jaxloss._drivers.head.tiling import Sizes
 from jaxloss._drivers.stages import Columns, canonicalise, describe_columns
@@ -77,8 +77,10 @@ class Shard:
 
     def sizes(self) -> Sizes:
         head, weight, kernel = self.head, self.operands.weight[0], self.kernel
+        tokens, features = self.operands.hidden[0].shape
         return Sizes(
-            *self.operands.hidden[0].shape,
+            tokens,
+            features,
             weight.shape[head.matmuls[0].class_axis],
             matmuls=head.matmuls,
             weight_dtype=weight.dtype,

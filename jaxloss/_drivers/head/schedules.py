@@ -19,7 +19,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._drivers.head import steps
-from jaxloss._drivers.head.loops import Given, Masks, Results, run_pass, scrub
+from jaxloss._drivers.head.chunks import Given
+from jaxloss._drivers.head.strips import Masks, Results, run_pass, scrub
 from jaxloss._drivers.head.tile import Extras, Operands, Route, Shortcut, Stored, Tile, Work
 from jaxloss._drivers.head.tiling import Tiling, Tilings
 from jaxloss._jax.borrow import borrow_derivative
@@ -134,7 +135,8 @@ def _joined(plan: Plan, found: Results, operands: Operands) -> tuple[Any, Any]:
 
 def _unwrap(*arguments: Any) -> tuple[Operands, Masks, Any, Operands]:
     """The arguments of a forward rule, and True for each operand whose gradient is wanted."""
-    return *custom_vjp_primal_tree_values(arguments), _flags(perturbed(arguments[0]))
+    operands, masks, alone = custom_vjp_primal_tree_values(arguments)
+    return operands, masks, alone, _flags(perturbed(arguments[0]))
 
 
 def _flags(wanted: Operands) -> Operands:
@@ -198,6 +200,10 @@ def _by_token_backward(plan: Plan, saved: Any, cotangents: Any) -> Any:
         )
     elif given.stored.matrix is not None:
         gradients = run(steps.gradients, shortcut, tilings.stored, operands, masks, given)
+        # A row's factor may be infinite, and the matmul multiplies the padding's zeros by it.
+        axis = tilings.stored.matmuls[0].class_axis
+        weight = jax.tree.map(lambda x: scrub(x, masks.class_mask, axis), gradients.weight)
+        gradients = gradients._replace(weight=weight)
     elif shortcut.serves("lean", wanted.extras):
         gradients = run(steps.gradients, shortcut, tilings.strips, *arguments)
     else:

@@ -128,8 +128,8 @@ class CrossEntropy(Shortcut):
             matrix = block.values
             if half:
                 matrix, offsets = half_logits.compress(block, self.dtype)
-        kept = {"shift": row.shift, "target_logit": row.target_logit, "sums": row.sums}
-        return row, Stored(matrix, offsets=offsets, **kept)
+        stored = Stored(matrix, offsets=offsets, shift=row.shift, target_logit=row.target_logit)
+        return row, stored._replace(sums=row.sums)
 
     def _results(self, tile: Tile, row: RowStats) -> tuple[Any, Any]:
         row = row.with_sums(self._asked_for(row.sums))
@@ -149,10 +149,8 @@ class CrossEntropy(Shortcut):
             if logits is None:
                 moved = sums._replace(target_mass=stats.label_mass(block))
                 if wanted.shared.temperature:
-                    change = stored.sums.entropy_sum * (
-                        block.scale - lax.stop_gradient(block.scale)
-                    )
-                    moved = moved._replace(sum_exp_others=sums.sum_exp_others + change)
+                    change = _through_scale(stored.sums, block.scale)
+                    moved = moved._replace(sum_exp_others=change + sums.sum_exp_others)
             else:
                 moved = attach(block, RowStats(sums, row.shift, block.label)).sums
             return self._results(tile, row.with_sums(jax.tree.map(jnp.add, moved, probe)))
@@ -187,7 +185,14 @@ class CrossEntropy(Shortcut):
         assert block.row_mask is not None
         steps = largest_over_examples(block.row_mask.any().astype(jnp.int32))
         first = jnp.zeros_like(steps)
-        return Gradient(lax.fori_loop(first, steps, lambda _, x: from_logits(x), stored.matrix), by_row)
+        return Gradient(
+            lax.fori_loop(first, steps, lambda _, x: from_logits(x), stored.matrix), by_row
+        )
+
+
+def _through_scale(sums: Any, scale: Any) -> Any:
+    """Zeros that have the derivative of `sum_exp_others` in the scale."""
+    return sums.entropy_sum * (scale - lax.stop_gradient(scale))
 
 
 def _summed_over_rows(block: Block, d_logits: Gradient) -> Array:

@@ -71,4 +71,4 @@ def _pull_back(
     d_hidden, d_weight = product.matmuls.pull_back(
         product.hidden, product.weight, d_logits, needed, into.dtype
     )
-    return d_hidden, d_weight if into.total is None else into.total + d_weight
+    return d_hidden, d_weight if d_weight is None or into.total is None else into.total + d_weight

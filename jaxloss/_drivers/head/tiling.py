@@ -27,7 +27,9 @@ _FEW_LOGITS, _MOST_LOGITS = 2**27, 2**29
 _MOST_GATHERED = 2**26
 # A small chunk's matmul has fewer multiply-adds than this. Three such take 2.5 ms on an H100.
 _LITTLE_WORK = 2**38
-_LONGEST_CHUNK = 4096  # A longer one adds to the weight's gradient no faster.
+# With fewer tokens than the first, adding to the weight's gradient waits on memory. More than the
+# second gain nothing.
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 1024, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +83,6 @@ class Sizes:
         stored = dataclasses.replace(storing, tokens=None) if self.kernel else storing
         fitting = max(self._budget // sum(self._tile(1)), ALIGNMENT)
         projecting = self.chunk or min(self._usual_rows, _even_size(self._most, fitting))
-        storing = dataclasses.replace(storing, scrubs=False)
         return Tilings(alone, rows, strips, storing, stored, self._whole_rows(projecting))
 
     def held(self) -> Held:
@@ -89,8 +90,7 @@ class Sizes:
         stored = self._stored_in_chunks()
         if self._storing() >= self._most and not self._has_teacher:
             stored = self._stored_at_once()
-        stored += self._most * self.features * 4  # The hidden states, packed and then scaled.
-        fast = self._in_chunks(self._usual_rows) + self._most * self.features * 4
+        stored, fast = stored + self._by_token, self._in_chunks(self._usual_rows) + self._by_token
         lean = fast if self._has_teacher else min(self._tile_bytes, fast)
         return Held(stored, fast, lean, 0 if self.chunk else self._budget)
 
@@ -142,7 +142,7 @@ class Sizes:
         usual = self._usual_rows
         if self.chunk or self._on_cpu:
             return usual
-        limit = max(self._budget * 7 // 8, self._in_chunks(usual))  # The rest is for the tokens.
+        limit = max(self._budget - self._by_token, self._in_chunks(usual))
         sizes = (_even_size(self._most, x) for x in range(usual, _LONGEST_CHUNK + 1, ALIGNMENT))
         return max((x for x in sizes if self._in_chunks(x) <= limit), default=usual)
 
@@ -152,7 +152,7 @@ class Sizes:
             return self._most  # It has no float32 logits to limit.
         at_once = self.chunk is None and isinstance(self.tokens, int) and not self._has_teacher
         smaller = at_once and self._stored_at_once() <= self._stored_in_chunks()
-        return self._most if smaller else self._usual_rows
+        return self._most if smaller else self._beside_matrix()
 
     def _whole_rows(self, size: int) -> Tiling:
         return self._tiling(size, self.classes)
@@ -174,6 +174,11 @@ class Sizes:
         logits = () if self.kernel and self.scaled else self.matmuls
         types = self.matmuls[0].dtype, *(x.compute_dtype for x in logits)
         return tuple(size * self.classes * x.itemsize for x in types)
+
+    @property
+    def _by_token(self) -> int:
+        """The bytes of the hidden states' gradient in float32, or of two packed copies of them."""
+        return self._most * self.features * 4
 
     @property
     def _result(self) -> int:
@@ -198,9 +203,17 @@ class Sizes:
         forward = 0 if self.kernel else self._beside_result(tuple(logits))
         return matrix + max(forward, self._unrounded if self.summed else 0)
 
+    def _beside_matrix(self) -> int:
+        """The usual chunk, or a shorter one if that lets "stored" keep to the budget."""
+        usual, room = self._usual_rows, self._budget - self._tile(self._most)[0] - self._by_token
+        if self.chunk or usual <= _SHORTEST_CHUNK or self._in_chunks(usual) <= room:
+            return usual
+        short = _even_size(self._most, _SHORTEST_CHUNK)
+        return short if self._in_chunks(short) <= room else usual
+
     def _stored_in_chunks(self) -> int:
-        several = self._usual_rows < self._most
-        return self._tile(self._most)[0] * several + self._in_chunks(self._usual_rows)
+        size = self._beside_matrix()
+        return self._tile(self._most)[0] * (size < self._most) + self._in_chunks(size)
 
 
 def _even_size(total: int, most: int) -> int:

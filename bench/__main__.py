@@ -22,6 +22,8 @@ _PACKAGES = (
     "optax",
     "torch",
     "liger_kernel",
+    "quack_kernels",
+    "nvidia_cutlass_dsl",
     "cut_cross_entropy",
     "tokamax",
     "torch_geometric",

@@ -105,7 +105,7 @@ def cases(size: str) -> Iterator[Case]:
             Target((FLOOR,), 1.15 if shape[1] <= 50257 else 1.25),
             Target((FLOOR,), 1.7, subject=PORTABLE),
             Target((PORTABLE,), 1, subject=dense.SCALED),
-            Target(("optax", "torch.compile", "Liger"), 1),
+            Target(("optax", "torch.compile", "Liger", "quack"), 1),
             Target(("jaxloss",), 1.25, subject=dense.ALL_OPTIONS),
         )
         targets += (Target(("optax", "torch", "Paddle"), 1),) if size == "cpu" else ()
@@ -140,8 +140,9 @@ def cases(size: str) -> Iterator[Case]:
     for sizes in _HEADS[size]:
         targets = on_gpu(
             Target((FLOOR,), 1.25 if sizes[1] <= 768 else 1.05),
+            Target((FLOOR,), 1.05, subject=head.STORED),
             Target((PORTABLE,), 1),
-            Target(("optax", head.PADDED, "torch.compile", "Liger", "CCE", "Tokamax"), 1),
+            Target(head.PEERS, 1),
             Target(("optax", head.PADDED), 1, subject=PORTABLE),
             Target(("jaxloss",), 0.6, subject=head.HALF),
             Target(("jaxloss",), 1.4, subject=head.LEAN),
@@ -149,7 +150,7 @@ def cases(size: str) -> Iterator[Case]:
         )
         memory = on_gpu(
             MemoryTarget("temporaries / optax's", lambda b: b["jaxloss"] / b["optax"], 0.4),
-            MemoryTarget("temporaries / xla's", lambda b: b["jaxloss"] / b[PORTABLE], 1),
+            MemoryTarget("temporaries / GiB", lambda b: b["jaxloss"] / 2**30, 2.5),
             MemoryTarget("lean temporaries / GiB", lambda b: b[head.LEAN] / 2**30, 1),
             # The input is the hidden states, whose gradient is held in float32.
             MemoryTarget(

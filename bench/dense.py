@@ -105,6 +105,13 @@ def _liger(x: Array, labels: Array) -> Runner:
     return torch_runner(lambda x: liger_cross_entropy(x, target), x)
 
 
+def _quack(x: Array, labels: Array) -> Runner:
+    import quack
+
+    target = to_torch(labels)
+    return torch_runner(lambda x: quack.cross_entropy(x, target), x)
+
+
 def _paddle(x: Array, labels: Array) -> Runner:
     import paddle
 
@@ -156,6 +163,8 @@ def contest(
         builders["torch.compile"] = partial(_torch, x, labels, compiled=True)
     if full and torch_device() == "cuda" and installed("liger_kernel"):
         builders["Liger"] = partial(_liger, x, labels)
+    if full and torch_device() == "cuda" and installed("quack"):
+        builders["quack"] = partial(_quack, x, labels)
     if full and jax.default_backend() == "cpu" and installed("paddle"):
         builders["Paddle"] = partial(_paddle, x, labels)
 

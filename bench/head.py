@@ -23,8 +23,9 @@ from bench.harness import (
 )
 
 LEAN, HALF, TENFOLD = "jaxloss, lean", "jaxloss, half ignored", "jaxloss, 10x tokens"
+STORED = "jaxloss, stored"
 PADDED, LOG_PROBS, DENSE = "optax, padded", "jaxloss, log-probs", "jaxloss, [H, V]"
-_ALIGNMENT, _LIGER_CHUNK, _REFERENCE_CHUNK = 128, 2048, 1024
+_ALIGNMENT, _PEER_CHUNK, _REFERENCE_CHUNK = 128, 2048, 1024
 
 
 def _inputs(tokens: int, features: int, classes: int, dtype: str) -> tuple[Array, Array, Array]:
@@ -96,26 +97,73 @@ def _tokamax(hidden: Array, weight: Array, labels: Array) -> Runner:
     return _transposed(loss, hidden, weight, labels)
 
 
-def _in_torch(name: str, hidden: Array, weight: Array, labels: Array) -> Runner:
+def _liger(hidden: Array, weight: Array) -> Any:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    # Its default chunks are far smaller than ours, and slower.
+    factor = -(-_PEER_CHUNK * len(weight) // hidden.size)
+    return partial(liger_fused_linear_cross_entropy, chunk_mem_const=factor)
+
+
+def _liger_on_hopper(*_: Array) -> Any:
+    from liger_kernel.ops.cutedsl.ops import fused_linear_cross_entropy_sm90 as sm90
+
+    return sm90.liger_fused_linear_cross_entropy_sm90
+
+
+def _quack(*_: Array) -> Any:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    return partial(chunked_linear_cross_entropy, tuned=False)
+
+
+def _cce(*_: Array) -> Any:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return partial(linear_cross_entropy, filter_eps=None)
+
+
+def _torch_chunked(*_: Array) -> Any:
     import torch
 
-    function: Any
-    if name == "Liger":
-        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=_PEER_CHUNK, chunking_method=None)
+    return partial(torch.nn.functional.linear_cross_entropy, options=options)
 
-        # Its default chunks are far smaller than ours, and slower.
-        factor = -(-_LIGER_CHUNK * len(weight) // hidden.size)
-        function = partial(liger_fused_linear_cross_entropy, chunk_mem_const=factor)
-    elif name == "CCE":
-        from cut_cross_entropy import linear_cross_entropy
 
-        function = partial(linear_cross_entropy, filter_eps=None)
-    else:
-        torch.compiler.reset()
-        function = torch.compile(
-            lambda h, w, y: torch.nn.functional.cross_entropy((h @ w.T).float(), y), dynamic=False
-        )
-    target = to_torch(labels)
+def _torch_compiled(*_: Array) -> Any:
+    import torch
+
+    torch.compiler.reset()
+    return torch.compile(
+        lambda h, w, y: torch.nn.functional.cross_entropy((h @ w.T).float(), y), dynamic=False
+    )
+
+
+# The peers that run on torch with CUDA, and the modules that each needs.
+_CUDA_PEERS = {
+    "Liger": (_liger, ["liger_kernel"]),
+    "Liger, Hopper": (_liger_on_hopper, ["liger_kernel", "cutlass"]),
+    "quack": (_quack, ["quack"]),
+    "CCE": (_cce, ["cut_cross_entropy"]),
+}
+PEERS = ("optax", PADDED, "torch", "torch.compile", *_CUDA_PEERS, "Tokamax")
+
+
+def _torch_peers() -> dict[str, Callable[..., Any]]:
+    if not torch_device():
+        return {}
+    import torch
+
+    peers: dict[str, Callable[..., Any]] = {"torch.compile": _torch_compiled}
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):  # From torch 2.13.
+        peers["torch"] = _torch_chunked
+    if torch_device() == "cuda":
+        peers |= {name: f for name, (f, needs) in _CUDA_PEERS.items() if all(map(installed, needs))}
+    return peers
+
+
+def _in_torch(peer: Callable[..., Any], hidden: Array, weight: Array, labels: Array) -> Runner:
+    function, target = peer(hidden, weight), to_torch(labels)
     return torch_runner(lambda h, w: function(h, w, target), (hidden, weight))
 
 
@@ -135,14 +183,11 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
         PORTABLE: in_jax(partial(ours, implementation="xla")),
     }
     builders |= {name: in_jax(loss) for name, loss in _by_optax(len(weight)).items()}
-    if torch_device():
-        builders["torch.compile"] = partial(_in_torch, "torch.compile", *inputs)
-    for name, module in (("Liger", "liger_kernel"), ("CCE", "cut_cross_entropy")):
-        if torch_device() == "cuda" and installed(module):
-            builders[name] = partial(_in_torch, name, *inputs)
+    builders |= {name: partial(_in_torch, peer, *inputs) for name, peer in _torch_peers().items()}
     if installed("tokamax"):
         builders["Tokamax"] = partial(_tokamax, *inputs)
     builders[DENSE] = partial(_transposed, ours, *inputs)
+    builders[STORED] = in_jax(partial(ours, schedule="stored"))
     builders[LEAN] = in_jax(partial(ours, schedule="lean"))
 
     reference = jax.jit(jax.value_and_grad(_plain, (0, 1)))

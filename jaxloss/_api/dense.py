@@ -71,7 +71,7 @@ def cross_entropy(
 
     Args:
         logits: float16, bfloat16, float32 or float64, of any shape. Pass half types as they
-            are: arithmetic is at least float32, and a cast would cost a copy.
+            are: arithmetic is at least float32 in any case.
         labels: Integer class indices, shaped like `logits` without the class axis or with it
             at size 1; or one-hot or soft labels shaped like `logits`, which may be floating,
             integer or boolean and need not sum to 1.
@@ -100,7 +100,7 @@ def cross_entropy(
         implementation: `"xla"` has a `custom_vjp` backward pass. `"autodiff"` is the same
             maths with no custom rule, for `jax.jvp` and `jax.jacfwd`. `"mosaic_gpu"` is a kernel
             for class indices on Hopper GPUs, and raises where it cannot run. None picks the
-            fastest.
+            faster, which is XLA if it can fuse a cast or a slice of the logits into the loss.
 
     Returns:
         The loss in float32, or float64 for float64 logits. It is a scalar, or for `"none"` has the

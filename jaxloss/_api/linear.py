@@ -1,4 +1,4 @@
-"""The language-model head fused with cross entropy, so that the logits never exist whole."""
+"""The language-model head fused with its loss, so that memory does not grow with all the logits."""
 
 from typing import Any, Literal, Unpack, overload
 
@@ -76,7 +76,7 @@ def linear_cross_entropy(
     normalizer: Scalar | None = None,
     return_metrics: bool = False,
 ) -> Any:
-    """`cross_entropy(hidden @ weight + bias, labels)`, a chunk of tokens at a time.
+    """`cross_entropy(hidden @ weight + bias, labels)`, in less time and bounded memory.
 
     Ignored tokens are skipped, and so are the matmuls for gradients that nobody asks for.
 
@@ -88,10 +88,14 @@ def linear_cross_entropy(
         bias: `[V]`.
         layout: `"hv"` for a Dense kernel, `"vh"` for an embedding table. Needed only if
             `weight` is square.
-        chunk_size: The tokens in a chunk on each device. None chooses it from the sizes.
-        schedule: `"fast"`, which None picks, forms the gradients in the forward pass: three
-            matmuls. `"lean"` forms the logits again in the backward pass: four matmuls
-            and the least memory. A call that returns a value for each token always takes `"lean"`.
+        chunk_size: The tokens in a chunk on each device. None chooses it from the sizes. With
+            one given, the default schedule holds no more than such chunks do.
+        schedule: `"stored"` keeps one half-precision matrix of tokens x classes for the backward
+            pass: three matmuls, for any cotangent. `"fast"` forms the gradients in the forward
+            pass: three matmuls and a chunk's memory, for a sum or a mean only. `"lean"` forms the
+            logits again in the backward pass: four matmuls and the least memory. It stands in for
+            `"fast"` if each token has a result. None takes the fastest that holds at most about
+            2.5 GiB on each accelerator, or no more than the other two would.
         precision: That of the matmuls, as in `jax.lax.dot_general`. None takes the
             `jax.default_matmul_precision` in force at this call, for the backward pass too.
         preferred_element_type: The type of the logits. None is float32, a narrower type rounds
@@ -101,9 +105,9 @@ def linear_cross_entropy(
         vocab_axis_name: The mesh axes that split the classes of `weight`.
         batch_axis_name: The mesh axes that split the tokens.
         implementation: `"xla"` is portable. `"mosaic_gpu"` forms the logits in a kernel for Hopper
-            GPUs, from bfloat16 hidden states; with `label_smoothing` it always takes `"lean"`.
-            None picks the faster of the two. `"autodiff"` has no custom rule and holds all the
-            logits; it serves `jax.jvp` and `grad` of `grad`.
+            GPUs, from bfloat16 or float16 hidden states. None picks the faster of the two.
+            `"autodiff"` has no custom rule and holds all the logits in float32; it
+            serves `jax.jvp` and `grad` of `grad`.
 
     The other arguments, the result and the errors are those of `cross_entropy`.
 
@@ -193,9 +197,9 @@ def linear_log_probs(
     num_classes: int | None = None,
     return_entropy: bool = False,
 ) -> Any:
-    """`log_softmax(hidden @ weight + bias)` at each token's label, without all the logits.
+    """`log_softmax(hidden @ weight + bias)` at each token's label, in bounded memory.
 
-    The arguments are those of `linear_cross_entropy`. The schedule is always `"lean"`.
+    The arguments are those of `linear_cross_entropy`.
 
     Returns:
         The log-probabilities in float32, shaped like `hidden` without its last dimension. With
@@ -272,7 +276,7 @@ def linear_distillation_loss(
         divergence: One of the three above.
         temperature: Divides the logits of both. No factor of its square is applied.
 
-    The other arguments and the result are those of `linear_cross_entropy`. There is no kernel.
+    The other arguments and the result are those of `linear_cross_entropy`.
 
     Examples:
         >>> import jaxloss

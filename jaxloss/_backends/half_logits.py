@@ -2,7 +2,7 @@
 
 The loss always comes from the float32 logits. Only its gradient is computed from these.
 
-Rounding a logit of 100 to float16 would move its exponential by 3%. So each group of 128 of a row's
+Rounding a logit of 100 to float16 would move its exponential by 3%. So each `GROUP` of a row's
 classes has a float32 *offset*, its largest logit, and the matrix holds
 
     (logit - offset) / temperature
@@ -25,10 +25,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends.xla_gpu.slabs import in_groups
 from jaxloss._math import stats
 from jaxloss._math.stats import Block, keep
 
+GROUP = 128
 # With a soft-cap, a cap is at most this many of the stored units, so that only a logit that is 64
 # caps from the offset overflows. Its `tanh` is 1 or -1 in any case.
 _LARGEST_CAP = 2.0**10
@@ -64,16 +64,22 @@ def compress(block: Block, dtype: Any) -> tuple[Array, Array]:
     code = code_for(block)
     assert block.label is not None
     others = keep(block.class_mask, stats.columns(block.values, 1) != block.label, False)
-    groups = in_groups(keep(others, block.values, -jnp.inf))
-    offsets = code.offset(groups.max(2, keepdims=True))
-    return code.encode(groups, offsets, dtype).reshape(block.values.shape), offsets[..., 0]
+    logits, (rows, classes) = keep(others, block.values, -jnp.inf), block.values.shape
+    padded = jnp.pad(logits, ((0, 0), (0, -classes % GROUP)), constant_values=-jnp.inf)
+    offsets = code.offset(padded.reshape(rows, padded.shape[1] // GROUP, GROUP).max(2))
+    return code.encode(logits, _spread(offsets, classes), dtype), offsets
 
 
 def expand(block: Block, matrix: Array, offsets: Array, target_logit: Array) -> Array:
     """The logits, which are 0 in ignored rows. `block.values` is not read."""
-    unit, width = code_for(block).unit, matrix.shape[1] // offsets.shape[1]
-    # The matrix is not reshaped, so that XLA can write the gradient over it.
+    unit = code_for(block).unit
     matrix, offsets = keep(block.row_mask, matrix), keep(block.row_mask, offsets)
     distances = lax.bitcast_convert_type(matrix, jnp.float16).astype(offsets.dtype)
-    logits = (distances if unit is None else distances * (1 / unit)) + offsets.repeat(width, 1)
+    logits = (distances if unit is None else distances * (1 / unit)) + _spread(
+        offsets, matrix.shape[1]
+    )
     return jnp.where(stats.columns(logits, 1) == block.label, target_logit, logits)
+
+
+def _spread(offsets: Array, classes: int) -> Array:
+    return offsets.repeat(GROUP, 1)[:, :classes]

@@ -73,7 +73,7 @@ class Head:
         normalizer: Any = None,
         return_metrics: bool = False,
     ) -> Any:
-        """The cross entropy between the head's logits and `labels`, without all the logits.
+        """The cross entropy between the head's logits and `labels`, by the fused head.
 
         Args:
             hidden: `[..., H]`.

@@ -133,14 +133,15 @@ def test_a_frozen_weight_stores_nothing_and_takes_two_products():
     assert jax.jit(jax.grad(by_token)).lower(*arrays).as_text().count("dot_general") == 2
 
 
-@pytest.mark.parametrize("tokens", [64, 512])
+@pytest.mark.parametrize(("tokens", "classes"), [(64, 16384), (512, 16384), (300, 16001)])
 @pytest.mark.parametrize("function", [jaxloss.linear_cross_entropy, by_token])
-def test_few_tokens_hold_no_more_than_the_unfused_loss(function, tokens):
+def test_few_tokens_hold_no_more_than_the_unfused_loss(function, tokens, classes):
     def unfused(hidden, table, labels):
         log_p = jax.nn.log_softmax(hidden @ table.T)
         return jnp.take_along_axis(log_p, labels[:, None], 1).mean()
 
-    assert temporaries(function, tokens, 512) <= 1.1 * temporaries(unfused, tokens, 512)
+    sizes = tokens, 512, classes
+    assert temporaries(function, *sizes) <= 1.1 * temporaries(unfused, *sizes)
 
 
 def loop_conditions(jaxpr):

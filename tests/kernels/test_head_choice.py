@@ -55,16 +55,16 @@ def test_the_default():
 @pytest.mark.parametrize(
     ("dtype", "options", "expected"),
     [
-        (BF16, {"label_smoothing": 0.1}, {"exponentials"}),
-        (BF16, {"label_smoothing": 0.1, "schedule": "fast"}, {"exponentials"}),
-        (BF16, {"label_smoothing": 0.1, "softcap": 9.0}, {"half logits"}),
-        (BF16, {"schedule": "lean"}, {"sums", "gradient"}),
-        (jnp.float16, {}, {"half logits"}),
+        ("bfloat16", {"label_smoothing": 0.1}, ["exponentials"]),
+        ("bfloat16", {"label_smoothing": 0.1, "schedule": "fast"}, ["exponentials"]),
+        ("bfloat16", {"label_smoothing": 0.1, "softcap": 9.0}, ["half logits"]),
+        ("bfloat16", {"schedule": "lean"}, ["sums", "gradient"]),
+        ("float16", {}, ["half logits"]),
     ],
     ids=str,
 )
 def test_what_the_kernel_writes(dtype, options, expected):
-    assert kernels_in(step(**options), *types(dtype=dtype)) == expected
+    assert kernels_in(step(**options), *types(dtype=dtype)) == set(expected)
 
 
 @pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])

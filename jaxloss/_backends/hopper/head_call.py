@@ -26,7 +26,6 @@ from jaxloss._backends.hopper.head_types import (
 from jaxloss._backends.hopper.partials import complete, conclude
 from jaxloss._backends.scaled_exp import Exponentials
 from jaxloss._backends.xla_gpu import gradient
-from jaxloss._backends.xla_gpu.slabs import GROUP
 from jaxloss._math import stats
 from jaxloss._math.product import Gradient, Product, WeightSum
 from jaxloss._math.stats import Block, Form, RowStats, Sums, keep
@@ -174,7 +173,7 @@ class HeadKernel:
         wanted = Results(
             None if writes == "gradient" else rows,
             None if writes == "sums" else (label, inputs.matrix_dtype(writes), classes),
-            (label, block.dtype, -(-classes // GROUP)) if inputs.code else None,
+            (label, block.dtype, -(-classes // half_logits.GROUP)) if inputs.code else None,
         )
         kernel = functools.partial(_kernel, form, self.class_axis, writes)
         return defer(self.implementation, kernel, wanted, inputs, rank=2)

@@ -1,6 +1,7 @@
 """Cuts a block into slabs: slices along one axis, with one GPU thread working on all of them."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,6 @@ from jaxloss._math.stats import Block
 from jaxloss._sharding.axes import Tree
 from jaxloss._sharding.layout import shown_sharding
 
-GROUP = 128  # See `in_groups`.
 VECTOR = 4  # Entries that XLA loads in one instruction.
 
 
@@ -43,16 +43,13 @@ def cut(tree: Tree, axis: int, start: int, stop: int) -> Tree:
     return jax.tree.map(one, tree)
 
 
-def in_groups(x: Array) -> Array:
-    """A tile of the head as `[rows, groups, GROUP]`. Tiles are padded, or fit into one group."""
-    width = min(x.shape[1], GROUP)
-    return x.reshape(x.shape[0], x.shape[1] // width, width)
-
-
 def row_sums(x: Array) -> Array:
     """The sum of each row of a tile, which XLA can fuse with a store of its entries.
 
     XLA cuts a long sum in two itself. But it pads the row to do so, unless the length has a factor
     near its square root, and then reads the operands a second time for the store.
     """
-    return lax.optimization_barrier(in_groups(x).sum(2)).sum(1, keepdims=True)
+    (rows, classes), width = x.shape, math.gcd(x.shape[1], 128)
+    if width >= 32:  # A narrower group would not fill a warp.
+        x = lax.optimization_barrier(x.reshape(rows, classes // width, width).sum(2))
+    return x.sum(1, keepdims=True)

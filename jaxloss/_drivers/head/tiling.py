@@ -166,8 +166,20 @@ class Sizes:
         size = min(size, self._most)
         if self.kernel and size > ALIGNMENT:  # Otherwise its matrix would be copied to pad it.
             size += -size % ALIGNMENT
-        width = self.classes if self.classes < ALIGNMENT else _even_size(self.classes, width)
+        width = _even_size(self.classes, width)
+        width = width if self._pads else min(width, self.classes)
         return Tiling(size, width, self.matmuls, LINE if self.kernel else 8)
+
+    @property
+    def _pads(self) -> bool:
+        """Whether to pad whole rows to `ALIGNMENT`, which copies the weight and its gradient."""
+        if self.classes < ALIGNMENT:
+            return False
+        if self.kernel:
+            return self.classes % LINE != 0
+        # With few tokens the copies would outweigh the logits. On a GPU, XLA makes them anyway if
+        # the classes are no multiple of 8.
+        return self._most > 2 * self.features or (self.classes % 8 != 0 and not self._on_cpu)
 
     def _tile(self, size: int) -> tuple[int, ...]:
         """The bytes of a tile of whole rows: its gradient, and each set of logits."""

@@ -58,6 +58,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument(
         "--only", nargs="+", default=[""], help="cases whose suite or name contains one of these"
     )
+    parser.add_argument("--suite", nargs="+", help="only the suites with exactly these names")
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default 7)")
     parser.add_argument("--json", type=Path, default=Path("bench-results.json"), help="output")
     parser.add_argument("--show", type=Path, metavar="JSON", help="print a stored run and stop")
@@ -73,9 +74,12 @@ def main(argv: list[str] | None = None) -> int:
         case
         for case in cases(size)
         if any(word in f"{case.suite} {case.name}" for word in args.only)
+        and case.suite in (args.suite or [case.suite])
     ]
     if not chosen or args.rounds < 1:
-        parser.error("--rounds must be positive" if chosen else f"no case matches {args.only!r}")
+        parser.error(
+            "--rounds must be positive" if chosen else f"no case matches {args.suite or args.only}"
+        )
 
     records: list[dict[str, Any]] = []
     run = {"format_version": FORMAT_VERSION, "device": _device(), "versions": _versions()}

@@ -18,7 +18,7 @@ def judge(case: Case, record: Record, earlier: list[Record]) -> list[Record]:
     for target in case.targets:
         pools = {None: results} | {r["name"]: r["results"] for r in earlier}
         pool = pools.get(target.within, {})
-        times = {n: pool[n][target.of] for n in target.against if target.of in pool.get(n, {})}
+        times = {n: pool[n][target.of] for n in target.against if pool.get(n, {}).get(target.of)}
         if times and target.of in results[target.subject]:
             best = min(times, key=lambda name: times[name])
             against = best if target.within is None else target.within

@@ -18,6 +18,8 @@ _SHOWN_SPREAD = 0.025  # A smaller spread is left out.
 def _cell(result: Record | None, units: str) -> str:
     if result is None or result["status"] != "ok":
         return "" if result is None else result["status"]
+    if units == "compile":
+        return f"{result['compile_seconds']:.1f}"
     parts, ms = [], result["median_ms"]
     if "ms" in units:
         parts.append(f"{ms:.{2 if ms < 10 else 1 if ms < 100 else 0}f}")
@@ -35,15 +37,22 @@ def table(
     units: str = "ms",
     only: str = "",
     transposed: bool = False,
+    over: str | None = None,
 ) -> str:
-    """The contestants in `show`, on those cases of `suites` whose name matches `only`."""
+    """The contestants in `show`, on those cases of `suites` whose name matches `only`.
+
+    With `over`, a last column has jaxloss's time over that contestant's.
+    """
     stored = json.loads((_RESULTS / f"{run}.json").read_text())
     check_format(stored)
     cases = [c for c in stored["cases"] if c["suite"] in suites and re.search(only, c["name"])]
-    rows = [[title, *show]]
+    rows = [[title, *show, *[f"jaxloss / {over}"] * bool(over)]]
     for case in cases:
-        name = case["name"].replace("bfloat16", "bf16").replace("float32", "f32")
+        name = re.sub(r"(?<=\d )(b?f)loat", r"\1", case["name"])
         rows.append([name, *(_cell(case["results"].get(each), units) for each in show)])
+        if over:
+            ours, theirs = (case["results"][each]["median_ms"] for each in ("jaxloss", over))
+            rows[-1].append(f"{ours / theirs:.2f}")
     head, *body = map(list, zip(*rows, strict=True)) if transposed else rows
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body))
 

@@ -74,7 +74,8 @@ def test_the_default_schedule(logged, sizes, kind, options, summed, by_token):
     for reduction, schedule in (("mean", summed), ("none", by_token)):
         text = logged(jaxloss.linear_cross_entropy, shapes, kind, reduction=reduction, **options)
         assert f'schedule "{schedule}"' in text
-        assert ('since "stored" would hold' in text) == (schedule != "stored")
+        why = "since in XLA it is faster" if kind == A100 else 'since "stored" would hold'
+        assert (why in text) == (schedule != "stored")
 
 
 def test_sequences(logged):

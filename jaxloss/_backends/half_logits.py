@@ -29,8 +29,8 @@ from jaxloss._math import stats
 from jaxloss._math.stats import Block, keep
 
 GROUP = 128
-# With a soft-cap, a cap is at most this many of the stored units, so that only a logit that is 64
-# caps from the offset overflows. Its `tanh` is 1 or -1 in any case.
+# With a soft-cap, a distance of one cap is stored as at most this. Float16 ends at 2**16, so only a
+# logit more than 64 caps from the offset overflows, and its `tanh` is 1 or -1 in any case.
 _LARGEST_CAP = 2.0**10
 
 

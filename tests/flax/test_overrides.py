@@ -109,7 +109,7 @@ def test_an_interceptor_unfuses_the_head_only_if_it_changes_attend(method):
     with nn.intercept_methods(triple):
         want = oracle.linear(HIDDEN, TABLE * (3 if method == "attend" else 1), LABELS).loss
         close(loss(HIDDEN), want)
-        assert ("while" in str(jax.make_jaxpr(loss)(HIDDEN))) == (method != "attend")
+        assert ("run_head" in str(jax.make_jaxpr(loss)(HIDDEN))) == (method != "attend")
 
 
 def test_nan_in_an_ignored_row_of_an_unfused_head():
@@ -138,7 +138,7 @@ def test_a_patch_unfuses_the_head_only_if_it_changes_the_matmul(factor, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(lax, "dot_general", dot_general)
         close(head(HIDDEN, LABELS), oracle.linear(HIDDEN, TABLE * (factor or 1), LABELS, BIAS).loss)
-        assert ("while" in str(jax.make_jaxpr(head)(HIDDEN, LABELS))) == (factor is None)
+        assert ("run_head" in str(jax.make_jaxpr(head)(HIDDEN, LABELS))) == (factor is None)
     close(head(HIDDEN, LABELS), oracle.linear(HIDDEN, TABLE, LABELS, BIAS).loss)
 
 

@@ -89,4 +89,4 @@ def test_an_eager_tied_head_under_lora(step):
 @pytest.mark.parametrize("step", [linen_step, nnx_step])
 def test_a_head_that_no_rule_covers_stays_fused(step, tied):
     loss, parameters = step({}, tied, provider("qt", "attention"))
-    assert "while" in str(jax.make_jaxpr(loss)(parameters))
+    assert "run_head" in str(jax.make_jaxpr(loss)(parameters))

@@ -91,7 +91,8 @@ def over_chunks(
         sums_weight = wanted is not None and wanted.weight[0] is not None
         found = _loop(visit, route, packing, strip.products[0] if sums_weight else None, so_far)
         found = found._replace(d_weight=jax.tree.map(lambda x: x.astype(dtype), found.d_weight))
-    # A chunk of only padding gives these zeros only if the parameters are finite.
+    # If every token is ignored, a chunk of padding may still have run. A NaN in a parameter would
+    # then reach the gradients that all tokens share, which must be 0.
     by_token, *others = found.d_extras
     others = jax.tree.map(functools.partial(keep, packing.used > 0), others)
     return refusing_reverse_mode(found._replace(d_extras=Extras(by_token, *others)))

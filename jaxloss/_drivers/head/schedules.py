@@ -174,11 +174,12 @@ def _by_token_forward(plan: Plan, *arguments: Any) -> Any:
         return jax.tree.map(lambda x: x.sum(0), found.outputs)
 
     outputs = borrow_derivative(outputs, by_work, operands, masks, aux)
-    like = masks.row_mask
-    every_field = Stored._make(
-        [like] * (len(Stored._fields) - 1) + [Sums._make([like] * len(Sums()))]
-    )
-    stored = save_wanted(found.stored, every_field, outputs)
+    # The residuals must have the same structure whatever was stored, so `save_wanted` needs an
+    # example with an array in every field.
+    any_array = masks.row_mask
+    example = Stored._make(any_array for _ in Stored._fields)
+    example = example._replace(sums=Sums._make(any_array for _ in Sums._fields))
+    stored = save_wanted(found.stored, example, outputs)
     return (outputs, aux), (operands, masks, save_flags(wanted, operands), aux, stored)
 
 

@@ -20,15 +20,15 @@ _BUDGET, _CPU_BUDGET = 2560 * 2**20, 128 * 2**20
 # The memory budget for a tile's logits and its strip of the weight, with their gradients.
 _TILE_BYTES, _CPU_TILE_BYTES = 820 * 2**20, 12 * 2**20
 _ENTRY_BYTES = 6  # A logit or a weight, and its gradient: one in float32 and one in a half type.
-# A chunk with at most `_FEW_LOGITS` is small (see `_whole_rows`). `_MOST_LOGITS` caps a default
+# A chunk with at most `_FEW_LOGITS` is small (see `_usual_rows`). `_MOST_LOGITS` caps a default
 # chunk of whole rows, counting a teacher's logits too.
 _FEW_LOGITS, _MOST_LOGITS = 2**27, 2**29
 # Caps the entries of the hidden states in a default chunk, where the kernel stores no logits.
 _MOST_GATHERED = 2**26
 # A small chunk's matmul has fewer multiply-adds than this. Three such take 2.5 ms on an H100.
 _LITTLE_WORK = 2**38
-# With fewer tokens than the first, adding to the weight's gradient waits on memory. More than the
-# second gain nothing.
+# The range of tokens in a chunk of whole rows that the memory budget may choose from. In a shorter
+# chunk, adding to the weight's gradient waits on memory. A longer one is no faster.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 1024, 4096
 
 
@@ -87,10 +87,12 @@ class Sizes:
 
     def held(self) -> Held:
         """Estimates of the temporaries that grow with the classes, in bytes."""
-        stored = self._stored_in_chunks()
+        stored, chunk = self._stored_in_chunks(), self._usual_rows
         if self._storing() >= self._most and not self._has_teacher:
             stored = self._stored_at_once()
-        stored, fast = stored + self._by_token, self._in_chunks(self._usual_rows) + self._by_token
+        elif not self.kernel:  # So that "stored" cannot undercut "fast" just by a shorter chunk.
+            chunk = self._beside_matrix()
+        stored, fast = stored + self._by_token, self._in_chunks(chunk) + self._by_token
         lean = fast if self._has_teacher else min(self._tile_bytes, fast)
         return Held(stored, fast, lean, 0 if self.chunk else self._budget)
 
@@ -194,7 +196,7 @@ class Sizes:
 
     @property
     def _result(self) -> int:
-        """The bytes of the weight's gradient. XLA lends them to one temporary that ends earlier."""
+        """The bytes of the weight's gradient, which is a result and so does not count as held."""
         return self.features * self.classes * self.weight_dtype.itemsize
 
     @property
@@ -204,6 +206,7 @@ class Sizes:
         return self.features * self.classes * wide if self.weight_dtype.itemsize < wide else 0
 
     def _beside_result(self, buffers: tuple[int, ...]) -> int:
+        """Their total, less one that XLA keeps in the result's memory until that is written."""
         return sum(buffers) - max((x for x in buffers if x <= self._result), default=0)
 
     def _in_chunks(self, size: int) -> int:

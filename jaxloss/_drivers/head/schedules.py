@@ -85,11 +85,13 @@ def _align(tiling: Tiling, operands: Operands, masks: Masks) -> tuple[Operands, 
     classes = weights[0].shape[tiling.matmuls[0].class_axis]
     multiple = max(tiling.classes, classes)  # Several strips overlap, and need no padding.
 
+    def padded(weight: Array, axis: int) -> Array:
+        if weight.shape[axis] % multiple or weight.shape[1 - axis] % tiling.feature_multiple:
+            weight = scrub(weight, masks.class_mask, axis)  # `checkify` would blame NaN on the pad.
+        return pad_to(pad_to(weight, axis, multiple), 1 - axis, tiling.feature_multiple)
+
     hidden = tuple(pad_to(x, 1, tiling.feature_multiple) for x in hidden)
-    weights = tuple(
-        pad_to(pad_to(x, m.class_axis, multiple), 1 - m.class_axis, tiling.feature_multiple)
-        for x, m in zip(weights, tiling.matmuls, strict=True)
-    )
+    weights = tuple(padded(x, m.class_axis) for x, m in zip(weights, tiling.matmuls, strict=True))
     class_mask = masks.class_mask
     if class_mask is None and multiple > classes:
         class_mask = jnp.ones((1, classes), bool)

@@ -140,7 +140,7 @@ def _torch_compiled(*_: Array) -> Any:
 
 
 # The peers that run on torch with CUDA, and the modules that each needs.
-_CUDA_PEERS = {
+_CUDA_PEERS: dict[str, tuple[Callable[..., Any], list[str]]] = {
     "Liger": (_liger, ["liger_kernel"]),
     "Liger, Hopper": (_liger_on_hopper, ["liger_kernel", "cutlass"]),
     "quack": (_quack, ["quack"]),

@@ -43,13 +43,18 @@ def cut(tree: Tree, axis: int, start: int, stop: int) -> Tree:
     return jax.tree.map(one, tree)
 
 
-def row_sums(x: Array) -> Array:
+def row_sums(x: Array, *, strided: bool = False) -> Array:
     """The sum of each row of a tile, which XLA can fuse with a store of its entries.
 
     XLA cuts a long sum in two itself. But it pads the row to do so, unless the length has a factor
     near its square root, and then reads the operands a second time for the store.
+
+    The first step adds up groups of neighbours, or if `strided`, entries that lie a group apart.
+    Use that when `x` is computed from several arrays: for neighbours, XLA then moves the operands
+    through each thread's local memory.
     """
     (rows, classes), width = x.shape, math.gcd(x.shape[1], 128)
     if width >= 32:  # A narrower group would not fill a warp.
-        x = lax.optimization_barrier(x.reshape(rows, classes // width, width).sum(2))
+        groups = x.reshape(rows, classes // width, width)
+        x = lax.optimization_barrier(groups.sum(1 if strided else 2))
     return x.sum(1, keepdims=True)

@@ -36,16 +36,12 @@ class _Divergence(Work):
 
     def __call__(self, logits: tuple[Array, ...], tile: Tile) -> tuple[Array, None]:
         blocks = [_block(tile, x.astype(logits[0].dtype)) for x in logits]
-        log_q, log_p = (self.log_softmax(tile, x, by_autodiff(x)[1]) for x in blocks)
+        log_q, log_p = (_log_softmax(x, self.merged(tile, by_autodiff(x)[1])) for x in blocks)
         terms = keep(tile.class_mask, DIVERGENCES[self.name](log_p, log_q))
         return self.from_total(terms.sum(1, keepdims=True), tile)
 
-    def log_softmax(self, tile: Tile, block: Block, row: RowStats) -> Array:
-        row = merge_shards(row, tile.extras.shared) if self.axes else row
-        assert row.sums.sum_exp_others is not None
-        distance = keep(block.class_mask, keep(block.row_mask, block.values) - row.shift)
-        total = keep(block.row_mask, row.sums.sum_exp_others, 1)
-        return exponent(distance, block.scale) - jnp.log(total)
+    def merged(self, tile: Tile, row: RowStats) -> RowStats:
+        return merge_shards(row, tile.extras.shared) if self.axes else row
 
     def from_total(self, total: Array, tile: Tile) -> tuple[Array, None]:
         """The weighted loss, from the sum of the terms on this shard."""
@@ -71,21 +67,33 @@ class _Shortcut(Shortcut):
 
     def store(self, tile: Tile, wanted: Extras) -> tuple[Any, Any, Stored]:
         work, matmuls = self.work, tile.products[0].matmuls
-        student, teacher = (self._measure(tile, product) for product in tile.products)
-        log_q, log_p = work.log_softmax(tile, *student), work.log_softmax(tile, *teacher)
-        divergence = functools.partial(DIVERGENCES[work.name], log_p)
-        terms, slope = jax.jvp(divergence, (log_q,), (jnp.ones_like(log_q),))
+        blocks, rows = zip(*(self._measure(tile, x) for x in tile.products), strict=True)
+        rows = tuple(work.merged(tile, row) for row in rows)
+
+        def afresh() -> tuple[Array, Array, Array, Array]:
+            """`log q`, `log p`, the terms and `t`, with no operation in common with another call's.
+
+            XLA writes an exponential to memory if two of its fusions share it. The barrier hides
+            that the calls are equal, so each fusion computes its own from the logits.
+            """
+            nonlocal rows
+            rows = lax.optimization_barrier(rows)
+            log_q, log_p = map(_log_softmax, blocks, rows)
+            divergence = functools.partial(DIVERGENCES[work.name], log_p)
+            terms, slope = jax.jvp(divergence, (log_q,), (jnp.ones_like(log_q),))
+            return log_q, log_p, terms, slope
+
+        total = row_sums(keep(tile.class_mask, afresh()[2]), strided=True)
+        (log_q, log_p, _, slope), block = afresh(), blocks[0]
         if work.name == "kl" and matmuls.dtype.itemsize == 2:
             # Here `t` is `q - p`, whose sum is only the rounding error of the two normalisers. A
             # half-precision gradient cannot show that, and leaving it out saves a pass.
             slope = jnp.exp(log_q) - jnp.exp(log_p)
         else:
-            through = row_sums(keep(tile.class_mask, slope))
+            through = row_sums(keep(tile.class_mask, afresh()[3]), strided=True)
             slope -= jnp.exp(log_q) * (lax.psum(through, self.axes) if self.axes else through)
-        block = student[0]
         slope = slope if block.scale is None else slope * block.scale
         matrix, by_row, _ = matmuls.rounded(keep(block.row_mask, keep(block.class_mask, slope)))
-        total = row_sums(keep(tile.class_mask, terms))
         return work.from_total(total, tile)[0], None, Stored(matrix, by_row=by_row, total=total)
 
     def vjp(self, tile: Tile, wanted: Extras) -> TileGradients:
@@ -109,6 +117,13 @@ class _Shortcut(Shortcut):
         kernel = dataclasses.replace(self.kernel, class_axis=product.matmuls.class_axis)
         row, logits = kernel.logits(_block(tile, product))
         return _block(tile, logits), row._replace(target_logit=None)
+
+
+def _log_softmax(block: Block, row: RowStats) -> Array:
+    assert row.sums.sum_exp_others is not None
+    distance = keep(block.class_mask, keep(block.row_mask, block.values) - row.shift)
+    total = keep(block.row_mask, row.sums.sum_exp_others, 1)
+    return exponent(distance, block.scale) - jnp.log(total)
 
 
 def _block(tile: Tile, values: Any) -> Block:

@@ -111,10 +111,12 @@ def _liger_on_hopper(*_: Array) -> Any:
     return sm90.liger_fused_linear_cross_entropy_sm90
 
 
-def _quack(*_: Array) -> Any:
+def _quack(hidden: Array, _: Array) -> Any:
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
-    return partial(chunked_linear_cross_entropy, tuned=False)
+    # Its default chunk is 4096 tokens, but it refuses a chunk as long as the features.
+    chunk = _PEER_CHUNK if hidden.shape[1] == 4096 else 4096
+    return partial(chunked_linear_cross_entropy, chunk_size=chunk, tuned=False)
 
 
 def _cce(*_: Array) -> Any:

@@ -226,14 +226,13 @@ def _head_schedule(asked: str | None, summed: bool, kernel: bool, held: Held) ->
     if asked is not None:
         return asked, ""
     other, allowed = ("fast", held.fast) if summed else ("lean", held.lean)
+    if held.stored > max(allowed, held.budget):
+        return other, f', since "stored" would hold {held.stored / 2**20:.0f} MiB'
     # With the kernel, "stored" is the fastest. XLA has to copy each chunk into the matrix and out
     # again, which beats the fourth matmul of "lean" but not the three of "fast".
-    fits = held.stored <= max(allowed, held.budget)
-    if fits and summed and not kernel and held.stored > allowed:
+    if summed and not kernel and held.stored > allowed:
         return other, ', since in XLA it is faster than "stored"'
-    if fits:
-        return "stored", ""
-    return other, f', since "stored" would hold {held.stored / 2**20:.0f} MiB'
+    return "stored", ""
 
 
 def report_autodiff(block: Block) -> None:

@@ -69,9 +69,10 @@ class _Shortcut(Shortcut):
         work, matmuls = self.work, tile.products[0].matmuls
         blocks, rows = zip(*(self._measure(tile, x) for x in tile.products), strict=True)
         rows = tuple(work.merged(tile, row) for row in rows)
+        divergence, block = DIVERGENCES[work.name], blocks[0]
 
-        def afresh() -> tuple[Array, Array, Array, Array]:
-            """`log q`, `log p`, the terms and `t`, with no operation in common with another call's.
+        def afresh() -> tuple[Array, Array]:
+            """`log p` and `log q`, with no operation in common with another call's.
 
             XLA writes an exponential to memory if two of its fusions share it. The barrier hides
             that the calls are equal, so each fusion computes its own from the logits.
@@ -79,19 +80,22 @@ class _Shortcut(Shortcut):
             nonlocal rows
             rows = lax.optimization_barrier(rows)
             log_q, log_p = map(_log_softmax, blocks, rows)
-            divergence = functools.partial(DIVERGENCES[work.name], log_p)
-            terms, slope = jax.jvp(divergence, (log_q,), (jnp.ones_like(log_q),))
-            return log_q, log_p, terms, slope
+            return log_p, log_q
 
-        total = row_sums(keep(tile.class_mask, afresh()[2]), strided=True)
-        (log_q, log_p, _, slope), block = afresh(), blocks[0]
+        def t(log_p: Array, log_q: Array) -> Array:
+            terms = functools.partial(divergence, log_p)
+            return jax.jvp(terms, (log_q,), (jnp.ones_like(log_q),))[1]
+
+        total = row_sums(keep(tile.class_mask, divergence(*afresh())), strided=True)
+        log_p, log_q = afresh()
         if work.name == "kl" and matmuls.dtype.itemsize == 2:
             # Here `t` is `q - p`, whose sum is only the rounding error of the two normalisers. A
             # half-precision gradient cannot show that, and leaving it out saves a pass.
             slope = jnp.exp(log_q) - jnp.exp(log_p)
         else:
-            through = row_sums(keep(tile.class_mask, afresh()[3]), strided=True)
-            slope -= jnp.exp(log_q) * (lax.psum(through, self.axes) if self.axes else through)
+            through = row_sums(keep(tile.class_mask, t(*afresh())), strided=True)
+            through = lax.psum(through, self.axes) if self.axes else through
+            slope = t(log_p, log_q) - jnp.exp(log_q) * through
         slope = slope if block.scale is None else slope * block.scale
         matrix, by_row, _ = matmuls.rounded(keep(block.row_mask, keep(block.class_mask, slope)))
         return work.from_total(total, tile)[0], None, Stored(matrix, by_row=by_row, total=total)

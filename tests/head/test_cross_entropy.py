@@ -189,8 +189,9 @@ def test_nan_in_ignored_rows_and_padding(route, dtype):
 
 
 @typed_routes(["stored", "fast", "lean"], ["float32"])
-def test_checkify_sees_no_nan_in_skipped_tokens_or_padding(route, dtype):
-    hidden, table, _, labels = head_problem((300,), 7, 6, 5, jnp.dtype(dtype))
+@pytest.mark.parametrize("features", [7, 8])
+def test_checkify_sees_no_nan_in_skipped_tokens_or_padding(route, dtype, features):
+    hidden, table, _, labels = head_problem((300,), features, 6, 5, jnp.dtype(dtype))
     table[5], labels[5:] = NAN, -100
     loss = functools.partial(jaxloss.linear_cross_entropy, num_classes=5, **route)
     error, value = jax.jit(checkify.checkify(loss, checkify.float_checks))(hidden, table, labels)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from bench import calls, dense, head, post_training, ragged
+from bench import calls, classifiers, dense, head, post_training, ragged
 from bench.harness import FLOOR, PORTABLE, Contest
 
 SIZES = ("gpu", "cpu", "tiny")
@@ -37,6 +37,16 @@ _HEADS: dict[str, list[tuple[int, int, int]]] = {
     "gpu": [(16384, 768, 50257), (8192, 2304, 256000), (16384, 4096, 128256)],
     "cpu": [(2048, 256, 32000)],
     "tiny": [(16, 8, 100)],
+}
+_BY_HAND: dict[str, list[dense.Shape]] = {
+    "gpu": [(8192, 128256), (16, 19, 1024, 1024)],
+    "cpu": [(4096, 1000)],
+    "tiny": [(16, 10)],
+}
+# A classifier's logits, wide rows, images, and the numbers of lists and of a graph's edges.
+_CPU_SIZES: dict[str, Any] = {
+    "cpu": ((256, 1000), (1023, 38512), (2, 19, 128, 128), 256, 100000),
+    "tiny": ((16, 10), (16, 100), (2, 3, 4, 4), 3, 50),
 }
 _ENTRIES = {"gpu": 2**25, "cpu": 2**22, "tiny": 2**9}
 
@@ -127,6 +137,43 @@ def _post_training(size: str) -> Iterator[Case]:
         yield Case(post.SUITE, f"{name}, {shape}", build, *goals)
 
 
+def _classifiers(size: str) -> Iterator[Case]:
+    dtype = "bfloat16" if size == "gpu" else "float32"
+
+    def case(
+        name: str, build: Any, shape: dense.Shape, limit: float | None, **options: Any
+    ) -> Case:
+        targets = (Target((classifiers.PLAIN,), limit),) if limit and size != "tiny" else ()
+        build = partial(build, shape, dtype, **options)
+        return Case(classifiers.SUITE, f"{name}, {_label(shape, dtype)}", build, targets)
+
+    for shape in _BY_HAND[size]:
+        limit = 0.8 if size == "gpu" else None
+        yield case("class_mask", classifiers.class_mask, shape, limit)
+        yield case("log_probs and entropy", classifiers.policy, shape, limit)
+        yield case("focal_loss", classifiers.focal, shape, limit)
+    if size == "gpu":
+        return
+
+    small, wide, images, lists, edges = _CPU_SIZES[size]
+    yield case("class indices", classifiers.mean, (128, 10), 1.15)
+    yield case("soft labels, smoothing", classifiers.smoothing, small, 1.15, soft=True)
+    yield case("void and class weights", classifiers.segmentation, images, 1.15, last=False)
+    yield case("the same, classes last", classifiers.segmentation, images, 1.15, last=True)
+    no_copy = MemoryTarget("temporaries / input", lambda b: b["jaxloss"] / b["input"], 0.25)
+    for each in (
+        case("smoothing", classifiers.smoothing, wide, 1, soft=False),
+        case("soft-cap", classifiers.softcap, wide, 1),
+    ):
+        yield dataclasses.replace(each, memory=(no_copy,) if size == "cpu" else ())
+    targets = (Target((classifiers.PLAIN,), 1.15),) if size == "cpu" else ()
+    for name, build in {
+        f"segment_cross_entropy, {lists} lists": partial(classifiers.ranking, lists),
+        f"segment_softmax, {edges} x 8": partial(classifiers.attention, edges, edges // 10),
+    }.items():
+        yield Case(classifiers.SUITE, name, build, targets)
+
+
 def cases(size: str) -> Iterator[Case]:
     def on_gpu(*targets: Any) -> tuple[Any, ...]:
         return targets if size == "gpu" else ()
@@ -171,7 +218,12 @@ def cases(size: str) -> Iterator[Case]:
     ):
         for shape in _OTHER[size]:
             build = partial(dense.contest, shape, dtype, form=form, soft=soft)
-            yield Case("other", f"{name}, {_label(shape, dtype)}", build, no_slower)
+            targets = no_slower
+            if name == "soft labels" and len(shape) == 2:
+                targets += on_gpu(Target(("optax",), 0.75))
+            yield Case("other", f"{name}, {_label(shape, dtype)}", build, targets)
+
+    yield from _classifiers(size)
 
     for sizes in _HEADS[size]:
         targets = on_gpu(

@@ -25,6 +25,7 @@ _KINDS = {
     "other soft labels": "soft labels",
     "other probabilities, soft": "probabilities, soft labels",
     "other": "nll_loss and probabilities",
+    "classifiers": "masks, focal loss, small calls",
     "ragged": "softmax over segments",
     "head, no gradient": "fused head, no gradient",
     "head": "fused head",

@@ -30,7 +30,9 @@ _SMOOTHING, _Z_LOSS, _SOFTCAP = 0.1, 1e-4, 30.0
 Shape = tuple[int, ...]
 
 
-def _inputs(shape: Shape, dtype: str, form: str, soft: bool) -> tuple[Array, Array]:
+def inputs(
+    shape: Shape, dtype: str, form: str = "logits", soft: bool = False
+) -> tuple[Array, Array]:
     @jax.jit
     def draw(key: Array) -> tuple[Array, Array]:
         first, second = jax.random.split(key)
@@ -138,7 +140,7 @@ def contest(
 
     `full` adds the peers outside JAX, and more of jaxloss. With `few` the floor reads the labels.
     """
-    x, labels = _inputs(shape, dtype, form, soft)
+    x, labels = inputs(shape, dtype, form, soft)
 
     def in_jax(loss: Callable[..., Array]) -> Callable[[], Runner]:
         return partial(jax_runner, jax.value_and_grad(loss), x, labels)
@@ -185,7 +187,7 @@ def contest(
 
 def loss_alone(shape: Shape, dtype: str) -> Contest:
     """The mean loss with no gradient. The floor is one read."""
-    x, labels = _inputs(shape, dtype, "logits", soft=False)
+    x, labels = inputs(shape, dtype)
     losses: dict[str, Callable[..., Array]] = {
         "jaxloss": jaxloss.cross_entropy,
         PORTABLE: partial(jaxloss.cross_entropy, implementation="xla"),

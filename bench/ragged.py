@@ -42,7 +42,7 @@ def _reference(x: Array, cotangent: Array, ids: np.ndarray, count: int) -> tuple
     return jnp.asarray(p, jnp.float32), jnp.asarray(weighted - p * total(weighted), jnp.float32)
 
 
-def _plain(x: Array, ids: Array, count: int) -> Array:
+def plain_softmax(x: Array, ids: Array, count: int) -> Array:
     relative = jnp.exp(x - jax.ops.segment_max(jax.lax.stop_gradient(x), ids, count)[ids])
     return relative / jax.ops.segment_sum(relative, ids, count)[ids]
 
@@ -78,7 +78,7 @@ def _contest(
             builders[PORTABLE] = partial(in_jax, portable, table=tables["ptr"])
         builders["jaxloss, sorted ids"] = partial(in_jax, partial(by_id, indices_are_sorted=True))
     if plain:
-        builders["jax.ops"] = partial(in_jax, partial(_plain, count=count))
+        builders["jax.ops"] = partial(in_jax, partial(plain_softmax, count=count))
     if torch_device() and installed("torch_geometric"):
         for keyword, table in tables.items():
             builders[f"PyG {keyword}"] = partial(_geometric, x, cotangent, keyword, table, count)

@@ -5,8 +5,10 @@ from types import ModuleType
 
 from jaxloss._api.dense import cross_entropy, softmax_with_cross_entropy
 from jaxloss._api.distillation import linear_distillation_loss, linear_top_k_distillation_loss
+from jaxloss._api.focal import focal_loss
 from jaxloss._api.likelihood import cross_entropy_from_probs, nll_loss
 from jaxloss._api.linear import linear_cross_entropy, linear_log_probs
+from jaxloss._api.log_probs import log_probs
 from jaxloss._api.ragged import (
     segment_cross_entropy,
     segment_log_softmax,
@@ -24,6 +26,7 @@ __all__ = [
     "Metrics",
     "cross_entropy",
     "cross_entropy_from_probs",
+    "focal_loss",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
@@ -31,6 +34,7 @@ __all__ = [
     "linear_token_loss",
     "linear_top_k",
     "linear_top_k_distillation_loss",
+    "log_probs",
     "nll_loss",
     "segment_cross_entropy",
     "segment_log_softmax",

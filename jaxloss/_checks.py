@@ -6,11 +6,13 @@ import operator
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxloss.typing import Reduction
 
 ArrayInput: TypeAlias = Any
 """A JAX or NumPy array, a (nested) list, or an object with `__jax_array__` such as `nnx.Param`."""
@@ -18,7 +20,13 @@ ArrayInput: TypeAlias = Any
 Scalar: TypeAlias = Any
 """A number or a 0-d array, which may be traced."""
 
-MASK_VALUES = "a floating mask must hold only 0 and 1, since other factors are weights, not a mask"
+MASK_VALUES = {
+    "mask": "a floating mask must hold only 0 and 1, since other factors are weights, not a mask",
+    "class_mask": (
+        "a floating class_mask must hold only 0 and 1; pass other factors as class_weights, and "
+        "an additive mask of 0 and -inf as class_mask=(additive == 0)"
+    ),
+}
 # `warn` skips frames of these packages. JAX's frames lie between ours in a derivative rule.
 _OURS = ("jaxloss", "jax")
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
@@ -104,18 +112,18 @@ def index_array(name: str, value: ArrayInput) -> Any:
     return array
 
 
-def mask_array(value: ArrayInput) -> Any:
+def mask_array(value: ArrayInput, name: str = "mask") -> Any:
     """A mask of booleans, of integers where any nonzero value is true, or of floats 0 and 1.
 
-    Floats stay floats only if their values are unknown; `_math.targets.read_mask` checks those.
+    Floats stay floats only if their values are unknown. Those are checked where they are read.
     """
-    array = as_array("mask", value)
+    array = as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise TypeError(f"mask must be boolean or real, got {array.dtype}")
+        raise TypeError(f"{name} must be boolean or real, got {array.dtype}")
     if jnp.issubdtype(array.dtype, jnp.floating) and (known := concrete(array)) is not None:
         if (bad := (known != 0) & (known != 1)).any():
             position = first_position(bad)
-            raise ValueError(f"{MASK_VALUES}; got {known[position]} at {position}")
+            raise ValueError(f"{MASK_VALUES[name]}; got {known[position]} at {position}")
         return array.astype(bool)
     return array.astype(bool) if isinstance(array, np.ndarray) else array
 
@@ -175,6 +183,7 @@ def one_of(name: str, value: Any, choices: Sequence[str | None]) -> None:
 SCALAR_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "label_smoothing": ("in [0, 1]", lambda x: (x >= 0) & (x <= 1)),
     "z_loss": ("finite and not negative", lambda x: (x >= 0) & (x < np.inf)),
+    "gamma": ("finite and not negative", lambda x: (x >= 0) & (x < np.inf)),
     "temperature": ("finite and positive", lambda x: (x > 0) & (x < np.inf)),
     "softcap": ("finite and positive, or 0 for no cap", lambda x: (x >= 0) & (x < np.inf)),
     "beta": ("between 0 and 1, and neither of those", lambda x: (x > 0) & (x < 1)),
@@ -198,6 +207,14 @@ def scalar(name: str, value: Scalar | None, *, off: float | None = None) -> Any:
     if not allowed(float(known)):
         raise ValueError(f"{name} must be {wanted}, got {known}")
     return None if float(known) == off else float(known)
+
+
+def normalizer_for(reduction: str, normalizer: Scalar | None) -> Any:
+    """Checks both, and returns the `normalizer` as a `scalar`."""
+    one_of("reduction", reduction, get_args(Reduction))
+    if normalizer is not None and reduction != "mean":
+        raise ValueError(f'normalizer needs reduction="mean", got reduction={reduction!r}')
+    return scalar("normalizer", normalizer)
 
 
 def past_the_guard(number: Any) -> Any:

@@ -4,7 +4,8 @@ from typing import Literal, TypeAlias
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 Implementation: TypeAlias = Literal["xla", "mosaic_gpu", "autodiff"]
-SequenceImplementation: TypeAlias = Literal["xla", "mosaic_gpu"]
+SequenceImplementation: TypeAlias = Implementation
+PortableImplementation: TypeAlias = Literal["xla", "autodiff"]  # Of functions without a kernel.
 Schedule: TypeAlias = Literal["stored", "fast", "lean"]
 WeightLayout: TypeAlias = Literal["vh", "hv"]
 Divergence: TypeAlias = Literal["kl", "reverse_kl", "js"]

@@ -14,7 +14,9 @@ _TARGET = "labels mask weights class_weights label_smoothing normalizer"
 _LOGITS = f"logits {_TARGET} temperature z_loss"
 _ARRAYS = {
     "cross_entropy": _LOGITS,
-    "softmax_with_cross_entropy": "logits soft mask class_weights temperature",
+    "softmax_with_cross_entropy": "logits soft mask class_mask class_weights temperature",
+    "focal_loss": "logits labels mask weights class_weights normalizer temperature gamma",
+    "log_probs": "logits labels mask class_mask temperature",
     "sharded_cross_entropy": _LOGITS,
     "cross_entropy_from_probs": "probs soft mask weights label_smoothing",
     "nll_loss": f"log_probs {_TARGET}",
@@ -32,11 +34,11 @@ _ARRAYS = {
     "sequence_softmax": "x lengths",
     "segment_softmax": "x segment_ids mask",
     "segment_log_softmax": "x segment_ids mask",
-    "segment_cross_entropy": "logits soft segment_ids mask",
+    "segment_cross_entropy": "logits soft segment_ids mask segment_weights",
 }
 BY_ROW = set(["logits", "probs", "log_probs", "x", "hidden", "teacher_hidden"])
 BY_ROW |= {"labels", "mask", "weights", "segment_ids", "temperatures", "advantages"}
-BY_ROW |= {"ids", "teacher_ids", "teacher_log_probs"}
+BY_ROW |= {"ids", "teacher_ids", "teacher_log_probs", "class_mask"}
 
 
 def arguments(name, rows=70, seed=0, dtype=np.float32):
@@ -63,6 +65,8 @@ def arguments(name, rows=70, seed=0, dtype=np.float32):
         "a": f32(rng.normal(size=(_FEATURES, 2)) / 2),
         "b": f32(rng.normal(size=(2, _COLUMNS)) / 2),
         "teacher_log_probs": f32(np.log(rng.dirichlet(np.ones(4), rows)[:, :3])),
+        "gamma": f32(rng.uniform(0.5, 3)),
+        "segment_weights": f32(rng.random(_SEGMENTS) + 0.1),
     }
     ids = rng.random((rows, _CLASSES)).argsort()[:, :3].astype(np.int32)
     ids[1:2] = ids[2:3, 1] = -100
@@ -73,6 +77,8 @@ def arguments(name, rows=70, seed=0, dtype=np.float32):
         "segment_ids": rng.integers(-1, _SEGMENTS - 1, size=rows, dtype=np.int32),
         "lengths": np.int32([rows // (2 + seed), 0, rows // 3]),
     }
+    labelled = np.arange(_COLUMNS)[None] == others["labels"][:, None]
+    others["class_mask"] = labelled | (rng.random(wide.shape) < 0.7)
     return tuple(
         {key.replace("soft", "labels"): some[key] for key in _ARRAYS[name].split() if key in some}
         for some in (floats, others)
@@ -88,6 +94,8 @@ def _options(name):
     return {
         "cross_entropy": logit | metrics,
         "softmax_with_cross_entropy": logit,
+        "focal_loss": logit | metrics,
+        "log_probs": logit | {"return_entropy": True},
         "nll_loss": metrics,
         "linear_cross_entropy": logit | metrics | head,
         "linear_log_probs": logit | head | {"return_entropy": True},
@@ -103,6 +111,8 @@ def call(name, floats, others, **options):
     given, first = floats | others, ()
     if "a" in given:
         given["adapter"] = given.pop("a"), given.pop("b")
+    if "segment_weights" in given:
+        given["weights"] = given.pop("segment_weights")
     if "temperatures" in given:
         given["temperature"] = given.pop("temperatures")
     if name == "linear_token_loss":

@@ -171,9 +171,11 @@ def kernel_loss(logits, labels, **options):
     except ValueError as error:
         smoothing = options.get("label_smoothing", 0)
         smooths = isinstance(smoothing, jax.core.Tracer) or smoothing
+        weighs = options.get("class_weights") is not None
         documented = {
-            "not soft labels": np.shape(labels) == np.shape(logits),
-            "but not both": smooths and options.get("class_weights") is not None,
+            "or soft labels, but not both": weighs and np.shape(labels) == np.shape(logits),
+            "or label_smoothing, but not both": weighs and smooths,
+            "no class_mask": options.get("class_mask") is not None,
             "got float64": jnp.asarray(logits).dtype == np.float64,
         }
         if not any(applies and reason in str(error) for reason, applies in documented.items()):

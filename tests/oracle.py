@@ -37,6 +37,7 @@ def dense(
     axis=-1,
     ignore_index=-100,
     mask=True,
+    class_mask=True,
     weights=1.0,
     class_weights=None,
     label_smoothing=0.0,
@@ -46,19 +47,24 @@ def dense(
     num_classes=None,
     reduction="mean",
     normalizer=None,
+    gamma=None,
 ):
-    """The loss, the metrics, the softmax and the gradient of the summed result in `x`."""
+    """The loss, the metrics, the softmax and the gradient of the summed result in `x`.
+
+    With `gamma` it is the focal loss, for which `gradient` is None.
+    """
+    has = np.moveaxis(np.broadcast_to(class_mask, np.shape(x)), axis, -1)[..., :num_classes] != 0
     x, labels = np.moveaxis(wide(x), axis, -1), np.asarray(labels)
     batch, width = x.shape[:-1], x.shape[-1]
     classes = num_classes or width
-    kept = np.broadcast_to(mask, batch).astype(bool)
+    kept = np.broadcast_to(mask, batch).astype(bool) & (has.any(-1) | (classes == 0))
     if np.issubdtype(labels.dtype, np.integer):
         labels = labels.reshape(batch).astype(np.int64)
         kept = kept & (labels != ignore_index)
         y = (labels[..., None] == np.arange(classes)).astype(float)
     else:
         y = np.moveaxis(wide(labels), axis, -1)[..., :classes]
-    x = x[..., :classes]
+    x, y = np.where(has, x[..., :classes], 0), np.where(has, y, 0)
     w = np.ones(classes) if class_weights is None else wide(class_weights)[:classes]
 
     lse, slope = np.zeros(batch), 1.0
@@ -67,34 +73,43 @@ def dense(
         temperature = np.asarray(temperature)[(..., *[None] * bool(np.ndim(temperature)))]
         slope = (1 if softcap is None else 1 - (z / softcap) ** 2) / temperature
         z = z / temperature
-        log_p = log_softmax(z, -1)
-        lse = (z - log_p)[..., 0]
+        log_p = log_softmax(np.where(has, z, -1e300), -1)
+        lse = np.take_along_axis(z - log_p, has.argmax(-1)[..., None], -1)[..., 0] * has.any(-1)
+        log_p = np.where(has, log_p, 0)
     elif kind == "probs":
         log_p, slope = np.log(x), 1 / x
     else:
         log_p = x
 
-    a = w * ((1 - label_smoothing) * y + label_smoothing / classes)
+    p, uniform = np.exp(log_p) * has, has / np.maximum(has.sum(-1, keepdims=True), 1)
+    a = w * ((1 - label_smoothing) * y + label_smoothing * uniform)
     factor = np.where(kept, wide(weights), 0)
     rows = factor * (-(a * log_p).sum(-1) + z_loss * lse**2)
+    if gamma is not None:
+        miss = (p * (1 - y)).sum(-1)
+        rows = rows * np.where(miss == 0, 1, miss) ** gamma
     share = factor * (1.0 if class_weights is None else (w * y).sum(-1))
     denominator = share.sum() if normalizer is None else normalizer
     denominator = denominator if reduction == "mean" and np.real(denominator) != 0 else 1
 
     pull = a.sum(-1) + 2 * z_loss * lse if kind == "logits" else np.zeros(batch)
-    gradient = (factor / denominator)[..., None] * (pull[..., None] * np.exp(log_p) - a) * slope
+    gradient = (factor / denominator)[..., None] * (pull[..., None] * p - a) * slope
+
+    def top(array):
+        return np.where(has, array.real, -np.inf).argmax(-1)
 
     def restore(array):
         return np.moveaxis(np.pad(array, [(0, 0)] * len(batch) + [(0, width - classes)]), -1, axis)
 
     return SimpleNamespace(
         loss=rows if reduction == "none" else rows.sum() / denominator,
-        gradient=restore(gradient),
-        softmax=restore(np.exp(log_p)),
+        gradient=restore(gradient) if gamma is None else None,
+        softmax=restore(p),
+        entropy=-(p * log_p).sum(-1) * kept,
         loss_sum=rows.sum(),
         nll_sum=(factor * -(w * y * log_p).sum(-1)).sum(),
         weight_sum=share.sum(),
-        correct=(share * (x.real.argmax(-1) == y.real.argmax(-1))).sum(),
+        correct=(share * (top(x) == top(y))).sum(),
     )
 
 
@@ -117,12 +132,15 @@ def segment_softmax_vjp(x, ids, count, cotangent, mask=True):
     return p, gradient
 
 
-def segment_cross_entropy(x, labels, ids, count, mask=True, reduction="mean"):
+def segment_cross_entropy(x, labels, ids, count, mask=True, reduction="mean", weights=1.0):
     log_p, labels = segment_log_softmax(x, ids, count, mask), wide(labels)
     chosen = [(np.asarray(ids) == segment) & mask for segment in range(count)]
     losses = np.stack([-(labels[c] * log_p[c]).sum(0) for c in chosen])
-    counted = sum((labels[c].real.sum(0) > 0).sum() for c in chosen)
-    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / max(counted, 1)}[reduction]
+    weights = np.reshape(weights, np.shape(weights) + (1,) * (losses.ndim - np.ndim(weights)))
+    losses = losses * weights
+    share = (np.stack([labels[c].real.sum(0) > 0 for c in chosen]) * weights).sum()
+    mean = losses.sum() / (share if np.real(share) else 1)
+    return {"none": losses, "sum": losses.sum(), "mean": mean}[reduction]
 
 
 def linear(hidden, table, labels, bias=0.0, cotangent=None, **options):

@@ -85,16 +85,12 @@ def test_on_logits(name, route):
 
 
 @pytest.mark.kernel
-def test_the_kernel_on_logits_leaves_the_formula_to_xla(caplog):
-    step = jax.jit(jax.value_and_grad(lambda x: on_logits("focal", x, implementation="mosaic_gpu")))
+@every_formula
+def test_the_kernel_on_logits_leaves_the_formula_to_xla(name, caplog):
+    step = jax.jit(jax.value_and_grad(lambda x: on_logits(name, x, implementation="mosaic_gpu")))
     with caplog.at_level(logging.DEBUG, "jaxloss"):
-        check("focal", step(logits_for("focal")), 1e-4)
+        check(name, step(logits_for(name)), 1e-4)
     assert "one-pass gradient declined" in caplog.text and 'back end "mosaic_gpu"' in caplog.text
-
-
-def test_the_kernel_on_logits_declines_the_entropy():
-    with pytest.raises(ValueError, match='"mosaic_gpu" does not support entropy'):
-        on_logits("entropy bonus", logits_for("focal"), implementation="mosaic_gpu")
 
 
 @every_formula

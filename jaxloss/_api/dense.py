@@ -44,6 +44,7 @@ def cross_entropy(
     axis: int = -1,
     ignore_index: int | None = -100,
     mask: ArrayInput | None = None,
+    class_mask: ArrayInput | None = None,
     weights: ArrayInput | None = None,
     class_weights: ArrayInput | None = None,
     label_smoothing: Scalar = 0.0,
@@ -80,6 +81,10 @@ def cross_entropy(
             It may be a real class. None turns it off.
         mask: Rows where it is False or 0 are ignored, like rows labelled `ignore_index`. It
             broadcasts to the batch shape. A floating mask must hold only 0 and 1.
+        class_mask: False or 0 for the classes that a row does not have, such as illegal actions
+            or the padding of a list. It broadcasts to `logits`. Those classes get no probability,
+            smoothing or gradient, whatever they hold, and do not count in `C`. Soft labels on
+            them are dropped, and a class index on one is an error. A row with no class is ignored.
         weights: A factor for each row, of any sign. Broadcasts to the batch shape. If signed
             weights sum to about 0 or less, as centred advantages do, a mean needs `normalizer`.
         class_weights: A factor for each class, `[C]`. Under `vocab_axis_name`, either all of
@@ -99,7 +104,7 @@ def cross_entropy(
             mean and the metrics then cover all of them.
         implementation: `"xla"` has a `custom_vjp` backward pass. `"autodiff"` is the same
             maths with no custom rule, for `jax.jvp` and `jax.jacfwd`. `"mosaic_gpu"` is a kernel
-            for class indices on Hopper GPUs, and raises where it cannot run. None picks the
+            for Hopper GPUs, and raises where it cannot run. None picks the
             faster, which is XLA if it can fuse a cast or a slice of the logits into the loss.
 
     Returns:
@@ -108,7 +113,7 @@ def cross_entropy(
 
     Raises:
         TypeError, ValueError: For a wrong type, shape or option, or a concrete label outside
-            `[0, C)`. A traced one makes the loss and its row's gradient NaN.
+            the row's classes. A traced one makes the loss and its row's gradient NaN.
 
     Examples:
         >>> import jaxloss
@@ -124,6 +129,7 @@ def cross_entropy(
             axis=axis,
             ignore_index=ignore_index,
             mask=mask,
+            class_mask=class_mask,
             weights=weights,
             class_weights=class_weights,
             label_smoothing=label_smoothing,
@@ -172,6 +178,7 @@ def softmax_with_cross_entropy(
     axis: int = -1,
     ignore_index: int | None = -100,
     mask: ArrayInput | None = None,
+    class_mask: ArrayInput | None = None,
     weights: ArrayInput | None = None,
     class_weights: ArrayInput | None = None,
     label_smoothing: Scalar = 0.0,
@@ -210,6 +217,7 @@ def softmax_with_cross_entropy(
             axis=axis,
             ignore_index=ignore_index,
             mask=mask,
+            class_mask=class_mask,
             weights=weights,
             class_weights=class_weights,
             label_smoothing=label_smoothing,

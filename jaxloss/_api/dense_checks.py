@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxloss import _checks as checks
 from jaxloss._api import label_checks
+from jaxloss._api.label_checks import Masks
 from jaxloss._checks import ArrayInput, Scalar
 from jaxloss._math.formula import Formula
 from jaxloss._math.numerics import compute_type
@@ -20,7 +21,7 @@ from jaxloss._sharding.axes import (
     check_split,
     without_reductions,
 )
-from jaxloss.typing import Implementation, Reduction
+from jaxloss.typing import Implementation, PortableImplementation
 
 
 def prepare(
@@ -32,6 +33,7 @@ def prepare(
     reduction: str,
     ignore_index: int | None = None,
     mask: ArrayInput | None = None,
+    class_mask: ArrayInput | None = None,
     weights: ArrayInput | None = None,
     class_weights: ArrayInput | None = None,
     label_smoothing: Scalar = 0.0,
@@ -46,7 +48,9 @@ def prepare(
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
     implementation: str | None = None,
+    indices_only: bool = False,
     formula: Formula | None = None,
+    constants: Any = None,
     beta: Scalar = 0.5,
     head: tuple[Any, int] | None = None,
     wants: Want = Want(0),  # noqa: B008
@@ -55,15 +59,13 @@ def prepare(
 
     Such a call need have no `labels`, and `wants` holds what it needs in their place.
     """
-    checks.one_of("reduction", reduction, get_args(Reduction))
-    checks.one_of("implementation", implementation, (None, *get_args(Implementation)))
-    if normalizer is not None and reduction != "mean":
-        raise ValueError(f'normalizer needs reduction="mean", got reduction={reduction!r}')
+    normalizer = checks.normalizer_for(reduction, normalizer)
+    names = get_args(Implementation if kind == "logits" else PortableImplementation)
+    checks.one_of("implementation", implementation, (None, *names))
     softcap = check_softcap("softcap", softcap)
     smoothing = checks.scalar("label_smoothing", label_smoothing, off=0)
     temperature = checks.scalar("temperature", temperature, off=1)
     z_factor = checks.scalar("z_loss", z_loss, off=0)
-    normalizer = checks.scalar("normalizer", normalizer)
     vocab_axes = bound_axes("vocab_axis_name", vocab_axis_name)
     batch_axes = bound_axes("batch_axis_name", batch_axis_name)
     check_disjoint(vocab_axes, batch_axes)
@@ -82,6 +84,8 @@ def prepare(
 
     if mask is not None:
         mask = check_rows("mask", checks.mask_array(mask), batch, axis)
+    if class_mask is not None:
+        class_mask = _check_class_mask(checks.mask_array(class_mask, "class_mask"), shape, axis)
     if weights is not None:
         weights = check_rows("weights", checks.real_array("weights", weights), batch, axis)
     if class_weights is not None:
@@ -90,38 +94,39 @@ def prepare(
 
     if ignore_index is not None:
         ignore_index = checks.static_int("ignore_index", ignore_index)
+    masks = Masks(mask, class_mask, shape, axis, classes, bool(vocab_axes))
     if head is None or labels is not None:
-        labels = _as_labels(labels, mask, shape, axis, values.dtype)
-        labels, ignore_index = _check_labels(labels, kind, shape, axis, classes, mask, ignore_index)
+        labels = _as_labels(labels, masks, values.dtype, indices_only or formula is not None)
+        labels, ignore_index = _check_labels(labels, kind, masks, ignore_index)
     if reduction == "mean" and normalizer is None and weights is not None:
         by_class = None if vocab_axes else class_weights
-        label_checks.check_denominator(
-            labels, mask, weights, by_class, batch, axis, classes, ignore_index
-        )
+        label_checks.check_denominator(labels, masks, weights, by_class, ignore_index)
     check_split("vocab_axis_name", vocab_axes, "classes", holder)
     check_split("batch_axis_name", batch_axes, "rows", (values, labels, mask, weights))
 
     smooths, weighs = smoothing is not None, class_weights is not None
+    soft = labels is not None and not checks.is_integer(labels)
     needs = {
-        Want.SOFT_LABELS: labels is not None and not checks.is_integer(labels),
+        Want.SOFT_LABELS: soft,
+        Want.CLASS_MASK: class_mask is not None,
         Want.CLASS_WEIGHTS: weighs,
         Want.SMOOTHING: smooths,
         Want.WEIGHTED_SMOOTHING: smooths and weighs,
+        Want.WEIGHTED_SOFT_LABELS: soft and weighs,
         Want.ARGMAX: return_metrics,
         Want.ENTROPY: return_entropy or (formula is not None and formula.with_entropy),
         Want.SOFTMAX: return_softmax,
         Want.FORMULA: formula is not None,
     }
     wants |= Want(sum(want.value for want, needed in needs.items() if needed))
-    if formula and (wants & (Want.SOFT_LABELS | Want.SMOOTHING) or z_factor is not None):
-        raise ValueError("this loss takes class indices, with no label_smoothing or z_loss")
+    assert formula is None or not (smooths or z_factor is not None)
     options = Options(
         label_smoothing=smoothing,
         temperature=temperature,
         z_loss=z_factor,
         normalizer=normalizer,
         beta=checks.scalar("beta", beta, off=0.5),
-        constants=None,
+        constants=constants,
         form=Form(kind, axis, softcap, is_steep(softcap, temperature), wants),
         classes=classes,
         ignore_index=ignore_index,
@@ -133,7 +138,7 @@ def prepare(
         shards=None,
     )
     options = jax.tree.map(checks.past_the_guard, options)
-    inputs = Inputs(values, labels, mask, weights, class_weights, options)
+    inputs = Inputs(values, labels, mask, weights, class_weights, options, class_mask=class_mask)
     return jax.tree.map(without_reductions, inputs)
 
 
@@ -144,36 +149,34 @@ def check_softcap(name: str, value: Any) -> float | None:
     return softcap
 
 
-def _as_labels(
-    labels: ArrayInput, mask: Any, shape: tuple[int, ...], axis: int, input_type: Any
-) -> Any:
+def _as_labels(labels: ArrayInput, masks: Masks, input_type: Any, indices_only: bool) -> Any:
     """Class indices as integers, and one-hot or soft labels as floats."""
-    if isinstance(labels, list | tuple) and not labels and shape[:axis] + shape[axis + 1 :] == (0,):
+    shape, axis = masks.shape, masks.axis
+    if isinstance(labels, list | tuple) and not labels and masks.batch == (0,):
         return np.zeros(0, np.int32)
     labels = checks.as_array("labels", labels)
     # With a single column, integers of the input's shape are class indices.
     whole_rows = labels.shape == shape and shape[axis] > 1
+    if indices_only and (whole_rows or not checks.is_integer(labels)):
+        raise TypeError(
+            f"labels must be integer class indices of shape {masks.batch}, got {labels.dtype} "
+            f"{labels.shape}; cast indices to an integer type, or take the argmax of one-hot labels"
+        )
     if whole_rows and (checks.is_integer(labels) or labels.dtype == bool):
-        label_checks.check_counts(labels, mask, axis)
+        label_checks.check_counts(labels, masks)
         return label_checks.counts_as_floats(labels, compute_type(input_type))
     return labels
 
 
 def _check_labels(
-    labels: Any,
-    kind: Kind,
-    shape: tuple[int, ...],
-    axis: int,
-    classes: int,
-    mask: Any,
-    ignore_index: int | None,
+    labels: Any, kind: Kind, masks: Masks, ignore_index: int | None
 ) -> tuple[Any, int | None]:
-    batch = shape[:axis] + shape[axis + 1 :]
+    shape, axis, classes = masks.shape, masks.axis, masks.classes
     label_checks.check_label_shape(labels, kind, shape, axis)
     if checks.is_integer(labels):
         if classes == 0:
             raise ValueError(f"{kind} {shape} have no classes on axis={axis} to index")
-        label_checks.check_label_range(labels, mask, batch, ignore_index, classes)
+        label_checks.check_indices(labels, masks, ignore_index)
         return label_checks.narrow(labels, ignore_index, classes)
     if ignore_index is not None and 0 <= ignore_index < classes:
         raise ValueError(
@@ -218,6 +221,17 @@ def check_rows(name: str, array: Any, batch: tuple[int, ...], axis: int) -> Any:
             f"which is the input's shape without the class axis{hint}"
         )
     return array
+
+
+def _check_class_mask(class_mask: Any, shape: tuple[int, ...], axis: int) -> Any:
+    """The class mask with the rank of the logits, whose `shape` is that of this shard."""
+    if not checks.broadcasts_to(class_mask.shape, shape):
+        by_class = (shape[axis], *[1] * (len(shape) - 1 - axis))
+        raise ValueError(
+            f"class_mask {class_mask.shape} must broadcast to logits {shape}, whose classes lie on "
+            f"axis={axis}; one mask for all rows has shape {by_class}, and mask= ignores whole rows"
+        )
+    return class_mask.reshape((1,) * (len(shape) - class_mask.ndim) + class_mask.shape)
 
 
 def _check_class_weights(shape: tuple[int, ...], classes: int, total: int, width: int) -> None:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxloss._checks import ArrayInput, Scalar
 from jaxloss._sharding.axes import AxisName, BatchAxes
 from jaxloss._sharding.layout import AnyMesh
-from jaxloss.typing import Implementation, Reduction, Schedule, WeightLayout
+from jaxloss.typing import Implementation, PortableImplementation, Reduction, Schedule, WeightLayout
 
 
 class _Rows(TypedDict, total=False):
@@ -39,13 +39,28 @@ class _Logits(TypedDict, total=False):
     implementation: Implementation | None
 
 
-class LikelihoodKeywords(_Rows, _Loss, total=False):
-    batch_axis_name: AxisName
+class _Dense(_Rows, total=False):
     axis: int
 
 
-class LogitKeywords(LikelihoodKeywords, _Logits, total=False):
+class LikelihoodKeywords(_Dense, _Loss, total=False):
+    batch_axis_name: AxisName
+    implementation: PortableImplementation | None
+
+
+class LogProbKeywords(_Dense, _Logits, total=False):
+    class_mask: ArrayInput | None
+
+
+class FocalKeywords(LogProbKeywords, _Reduce, total=False):
+    gamma: Scalar
+    class_weights: ArrayInput | None
+    batch_axis_name: AxisName
+
+
+class LogitKeywords(LogProbKeywords, _Loss, total=False):
     z_loss: Scalar
+    batch_axis_name: AxisName
 
 
 class HeadKeywords(_Rows, _Logits, total=False):

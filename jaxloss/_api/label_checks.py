@@ -1,5 +1,6 @@
 """Checks labels, and the weights of a mean, as far as their values are known at the call."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,6 +14,44 @@ from jaxloss._math.options import Inputs
 from jaxloss._math.reduction import CANCELLING, cancels
 from jaxloss._math.slots import EMPTY
 from jaxloss._math.targets import is_ignored, is_out_of_range
+
+
+@dataclasses.dataclass(frozen=True)
+class Masks:
+    """The masks of a call on an input of this `shape`. Either may be None or traced."""
+
+    mask: Any
+    class_mask: Any
+    shape: tuple[int, ...]
+    axis: int
+    classes: int
+    is_shard: bool  # Other devices hold more classes.
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.shape[: self.axis] + self.shape[self.axis + 1 :]
+
+    @functools.cached_property
+    def known_classes(self) -> np.ndarray | None:
+        """The class mask without padding and with the classes last, or None if it is not known."""
+        if self.class_mask is None or self.is_shard:
+            return None
+        if (known := checks.concrete(self.class_mask)) is None:
+            return None
+        known = np.moveaxis(known.astype(bool), self.axis, -1)[..., : self.classes]
+        return np.broadcast_to(known, (*known.shape[:-1], self.classes))
+
+    def known_rows(self) -> np.ndarray | None:
+        """Which rows the masks keep, or None if that is not known."""
+        kept = np.True_ if self.mask is None else checks.concrete(self.mask)
+        if kept is None or self.class_mask is None:
+            return None if kept is None else np.asarray(kept != 0)
+        return None if self.known_classes is None else (kept != 0) & self.known_classes.any(-1)
+
+    def without_absent(self, soft: np.ndarray) -> np.ndarray:
+        """Soft labels with the classes last, and with 0 for those that a row does not have."""
+        soft = np.moveaxis(soft, self.axis, -1)[..., : self.classes]
+        return soft if self.known_classes is None else np.where(self.known_classes, soft, 0)
 
 
 def check_label_shape(labels: Any, name: str, shape: tuple[int, ...], axis: int) -> None:
@@ -66,6 +105,26 @@ def check_label_range(
         )
 
 
+def check_indices(labels: Any, masks: Masks, ignore_index: int | None) -> None:
+    """Raises if a label that is not ignored is known not to be one of its row's classes."""
+    if (values := checks.concrete(labels)) is None or (kept := masks.known_rows()) is None:
+        return
+    check_label_range(values, kept, masks.batch, ignore_index, masks.classes)
+    if masks.known_classes is None:
+        return
+    values = values.reshape(masks.batch)
+    kept = kept & ~is_ignored(values, ignore_index)
+    column = np.where(kept, values, 0).astype(int)[..., None]
+    bad = kept & ~np.take_along_axis(masks.known_classes, column, -1)[..., 0]
+    if bad.any():
+        position = checks.first_position(bad)
+        raise ValueError(
+            f"labels must be classes that class_mask keeps, got {values[position]} at {position} "
+            f"({bad.sum()} of {bad.size} are left out); class_mask is True for the classes that a "
+            "row has, and mask= ignores whole rows"
+        )
+
+
 def known_rows(inputs: Inputs, batch: tuple[int, ...]) -> np.ndarray | None:
     """Which rows of a call with class indices or no labels count, or None if that is traced."""
     kept = True if inputs.mask is None else checks.concrete(inputs.mask)
@@ -76,12 +135,11 @@ def known_rows(inputs: Inputs, batch: tuple[int, ...]) -> np.ndarray | None:
     return (kept != 0) & ~is_ignored(labels.reshape(batch), ignore_index)
 
 
-def check_counts(labels: Any, mask: Any, axis: int) -> None:
+def check_counts(labels: Any, masks: Masks) -> None:
     """Raises for a negative entry in a kept row of integer labels shaped like the input."""
-    values, kept = checks.concrete(labels), True if mask is None else checks.concrete(mask)
-    if values is None or kept is None:
+    if (values := checks.concrete(labels)) is None or (kept := masks.known_rows()) is None:
         return
-    if (bad := np.asarray((values < 0).any(axis) & (kept != 0))).any():
+    if (bad := np.asarray((masks.without_absent(values) < 0).any(-1) & kept)).any():
         raise ValueError(
             f"integer labels shaped like the input, {values.shape}, are one-hot labels or counts, "
             f"but row {checks.first_position(bad)} has a negative entry; class indices have no "
@@ -96,38 +154,36 @@ def counts_as_floats(labels: Array, dtype: np.dtype) -> Array:
 
 
 def check_denominator(
-    labels: Any,
-    mask: Any,
-    weights: Any,
-    class_weights: Any,
-    batch: tuple[int, ...],
-    axis: int,
-    classes: int,
-    ignore_index: int | None,
+    labels: Any, masks: Masks, weights: Any, class_weights: Any, ignore_index: int | None
 ) -> None:
     """Raises if the weights of a mean are known to cancel. `reduce_rows` checks traced ones."""
     weights = checks.concrete(weights)
     if weights is None or not (weights < 0).any():
         return
-    kept = True if mask is None else checks.concrete(mask)
+    kept, batch = masks.known_rows(), masks.batch
     values = np.zeros((), int) if labels is None else checks.concrete(labels)
     if kept is None or values is None:
         return
     indices = checks.is_integer(values)
     if indices and labels is not None:
         values = values.reshape(batch)
-        kept = (kept != 0) & ~is_ignored(values, ignore_index)
-    kept, masses = np.broadcast_to(kept != 0, batch), [np.ones(batch)]
+        kept = kept & ~is_ignored(values, ignore_index)
+    kept, masses = np.broadcast_to(kept, batch), [np.ones(batch)]
     if class_weights is not None and (table := checks.concrete(class_weights)) is not None:
-        table = table[:classes].astype(float)
+        table = table[: masks.classes].astype(float)
         if indices:
             masses.append(table.take(values.astype(int), mode="clip"))
         else:
-            masses.append(np.moveaxis(values, axis, -1)[..., :classes].astype(float) @ table)
+            masses.append(masks.without_absent(values).astype(float) @ table)
     weights = np.broadcast_to(weights.astype(float), batch)[kept]
     for mass in masses:
-        if cancels(total := weights @ mass[kept], abs(weights) @ mass[kept]):
-            raise ValueError(f"{CANCELLING} (they sum to {total:.3g})")
+        check_total(weights, mass[kept])
+
+
+def check_total(weights: np.ndarray, masses: np.ndarray) -> None:
+    """Raises if a mean cannot divide by the sum of the products of these vectors."""
+    if cancels(total := weights @ masses, abs(weights) @ masses):
+        raise ValueError(f"{CANCELLING} (they sum to {total:.3g})")
 
 
 def narrow(labels: Any, ignore_index: int | None, classes: int) -> tuple[Any, int | None]:

@@ -10,7 +10,7 @@ from jaxloss._checks import ArrayInput, Scalar, errors_of
 from jaxloss._drivers.dense.loss import dense_loss
 from jaxloss._math.metrics import Metrics
 from jaxloss._sharding.axes import AxisName
-from jaxloss.typing import Reduction
+from jaxloss.typing import PortableImplementation, Reduction
 
 
 @overload
@@ -52,12 +52,14 @@ def cross_entropy_from_probs(
     return_metrics: bool = False,
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
+    implementation: PortableImplementation | None = None,
 ) -> Any:
     """Cross entropy on probabilities: `weights * -sum(w * q * log(probs))` for each row.
 
     Args:
         probs: Floating, of any shape, with the classes on `axis`. They are not renormalised.
             `log(0)` counts as -1e20, with gradient 0 there.
+        implementation: None or `"xla"`, or `"autodiff"` for `jax.jvp` and `jax.jacfwd`.
 
     The other arguments, the result and the errors are those of `cross_entropy`.
 
@@ -82,6 +84,7 @@ def cross_entropy_from_probs(
             return_metrics=return_metrics,
             vocab_axis_name=vocab_axis_name,
             batch_axis_name=batch_axis_name,
+            implementation=implementation,
         )
     return dense_loss(inputs)
 
@@ -125,11 +128,13 @@ def nll_loss(
     return_metrics: bool = False,
     vocab_axis_name: AxisName = None,
     batch_axis_name: AxisName = None,
+    implementation: PortableImplementation | None = None,
 ) -> Any:
     """Negative log-likelihood: `weights * -sum(w * q * log_probs)` for each row.
 
     Args:
         log_probs: Floating, of any shape; pass `axis=1` for `[N, C, d1, ...]`.
+        implementation: None or `"xla"`, or `"autodiff"` for `jax.jvp` and `jax.jacfwd`.
 
     The other arguments, the result and the errors are those of `cross_entropy`. The total weight
     that a mean divides by is `Metrics.weight_sum`.
@@ -158,5 +163,6 @@ def nll_loss(
             return_metrics=return_metrics,
             vocab_axis_name=vocab_axis_name,
             batch_axis_name=batch_axis_name,
+            implementation=implementation,
         )
     return dense_loss(inputs)

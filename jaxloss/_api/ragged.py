@@ -5,8 +5,16 @@ from typing import get_args
 from jax import Array
 
 from jaxloss import _checks as checks
-from jaxloss._api.ragged_checks import check_entries, check_label_signs, check_segments, check_spans
-from jaxloss._checks import ArrayInput, errors_of
+from jaxloss._api.ragged_checks import (
+    check_entries,
+    check_label_signs,
+    check_segment_denominator,
+    check_segment_weights,
+    check_segments,
+    check_spans,
+    wants_autodiff,
+)
+from jaxloss._checks import ArrayInput, Scalar, errors_of
 from jaxloss._ragged.losses import (
     loss_of_segments,
     softmax_of_segments,
@@ -17,7 +25,7 @@ from jaxloss._sharding.axes import (
     bound_size,
     without_reductions,
 )
-from jaxloss.typing import Reduction, SequenceImplementation
+from jaxloss.typing import Implementation, PortableImplementation, Reduction
 
 
 def sequence_softmax(
@@ -26,7 +34,7 @@ def sequence_softmax(
     *,
     lengths: ArrayInput | None = None,
     batch_axis_name: AxisName = None,
-    implementation: SequenceImplementation | None = None,
+    implementation: Implementation | None = None,
 ) -> Array:
     """The softmax within each of several sequences that lie end to end along axis 0.
 
@@ -39,7 +47,8 @@ def sequence_softmax(
         batch_axis_name: Inside a `shard_map`, the mesh axes that split axis 0, so that a
             sequence may cross shards. Every shard then takes the same global offsets or lengths.
         implementation: `"xla"` is portable. `"mosaic_gpu"` is a kernel for Hopper GPUs, and
-            raises where it cannot run. None picks the faster.
+            raises where it cannot run. None picks the faster. `"autodiff"` has no custom rule, for
+            `jax.jvp` and `jax.jacfwd`.
 
     Returns:
         Probabilities with the shape and type of `x`. Positions outside all sequences, and
@@ -55,7 +64,7 @@ def sequence_softmax(
         [0.5 0.5 1.  0. ]
     """
     with errors_of("sequence_softmax"):
-        checks.one_of("implementation", implementation, (None, *get_args(SequenceImplementation)))
+        checks.one_of("implementation", implementation, (None, *get_args(Implementation)))
         x, axes = check_entries("x", x, batch_axis_name)
         if (offsets is None) == (lengths is None):
             raise ValueError("pass exactly one of offsets and lengths")
@@ -78,6 +87,7 @@ def segment_softmax(
     mask: ArrayInput | None = None,
     indices_are_sorted: bool = False,
     batch_axis_name: AxisName = None,
+    implementation: PortableImplementation | None = None,
 ) -> Array:
     """The softmax over the entries along axis 0 that share a segment id.
 
@@ -93,6 +103,7 @@ def segment_softmax(
             costs speed and rounding accuracy on long segments, and nothing else.
         batch_axis_name: Inside a `shard_map`, the mesh axes that split axis 0, so that a
             segment may cross shards. Ids and `num_segments` are then global.
+        implementation: None or `"xla"`, or `"autodiff"` for `jax.jvp` and `jax.jacfwd`.
 
     Returns:
         Probabilities with the shape and type of `x`. Padding, masked entries and segments
@@ -106,7 +117,8 @@ def segment_softmax(
     with errors_of("segment_softmax"):
         x, axes = check_entries("x", x, batch_axis_name)
         ids, count, mask = check_segments("x", x, segment_ids, num_segments, mask)
-    return softmax_of_segments(x, ids, mask, count, axes, bool(indices_are_sorted), log=False)
+        are_sorted, autodiff = bool(indices_are_sorted), wants_autodiff(implementation)
+    return softmax_of_segments(x, ids, mask, count, axes, are_sorted, autodiff, log=False)
 
 
 def segment_log_softmax(
@@ -117,6 +129,7 @@ def segment_log_softmax(
     mask: ArrayInput | None = None,
     indices_are_sorted: bool = False,
     batch_axis_name: AxisName = None,
+    implementation: PortableImplementation | None = None,
 ) -> Array:
     """The logarithm of `segment_softmax`, accurate near 0 and far below it.
 
@@ -136,7 +149,8 @@ def segment_log_softmax(
     with errors_of("segment_log_softmax"):
         x, axes = check_entries("x", x, batch_axis_name)
         ids, count, mask = check_segments("x", x, segment_ids, num_segments, mask)
-    return softmax_of_segments(x, ids, mask, count, axes, bool(indices_are_sorted), log=True)
+        are_sorted, autodiff = bool(indices_are_sorted), wants_autodiff(implementation)
+    return softmax_of_segments(x, ids, mask, count, axes, are_sorted, autodiff, log=True)
 
 
 def segment_cross_entropy(
@@ -146,8 +160,11 @@ def segment_cross_entropy(
     num_segments: int | None = None,
     *,
     mask: ArrayInput | None = None,
+    weights: ArrayInput | None = None,
     reduction: Reduction = "mean",
+    normalizer: Scalar | None = None,
     batch_axis_name: AxisName = None,
+    implementation: PortableImplementation | None = None,
 ) -> Array:
     """One loss for each segment: `-sum(labels * segment_log_softmax(logits))` over its entries.
 
@@ -157,9 +174,14 @@ def segment_cross_entropy(
         segment_ids: As for `segment_softmax`.
         num_segments: As for `segment_softmax`.
         mask: As for `segment_softmax`. The labels of masked entries and of padding are dropped.
+        weights: A factor for each segment's loss: `[num_segments]`, or with more leading
+            dimensions of `[num_segments, heads, ...]`. Those of empty segments are not read.
         reduction: `"none"` gives `[num_segments, heads, ...]`. `"mean"` divides the `"sum"` by
-            the number of those losses that have any label mass.
-        batch_axis_name: As for `segment_softmax`. Every shard gets the whole result.
+            the number, or the total weight, of those losses that have any label mass.
+        normalizer: Replaces the mean's denominator. May be traced.
+        batch_axis_name: As for `segment_softmax`. Every shard takes all the `weights`, and gets
+            the whole result.
+        implementation: As for `segment_softmax`.
 
     Returns:
         The loss in float32, or in float64 for float64 logits.
@@ -175,7 +197,8 @@ def segment_cross_entropy(
         0.6931
     """
     with errors_of("segment_cross_entropy"):
-        checks.one_of("reduction", reduction, get_args(Reduction))
+        normalizer = checks.past_the_guard(checks.normalizer_for(reduction, normalizer))
+        autodiff = wants_autodiff(implementation)
         logits, axes = check_entries("logits", logits, batch_axis_name)
         ids, count, mask = check_segments("logits", logits, segment_ids, num_segments, mask)
         labels = without_reductions(checks.real_array("labels", labels))
@@ -185,4 +208,11 @@ def segment_cross_entropy(
                 "a weight for each entry, such as 1 at the right one and 0 elsewhere"
             )
         check_label_signs(labels, ids, mask, count)
-    return loss_of_segments(logits, labels, ids, mask, count, axes, reduction)
+        if weights is not None:
+            weights = check_segment_weights(weights, (count, *logits.shape[1:]))
+            if reduction == "mean" and normalizer is None and not axes:
+                check_segment_denominator(weights, labels, ids, mask, count)
+    weights, normalizer = without_reductions(weights), without_reductions(normalizer)
+    return loss_of_segments(
+        logits, labels, ids, mask, weights, normalizer, count, axes, reduction, autodiff
+    )

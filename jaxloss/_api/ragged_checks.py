@@ -1,11 +1,12 @@
 """Checks the arguments of the functions on ragged data."""
 
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
 
 from jaxloss import _checks as checks
+from jaxloss._api.label_checks import check_total
 from jaxloss._checks import ArrayInput
 from jaxloss._math.numerics import leading
 from jaxloss._ragged.losses import as_offsets
@@ -17,6 +18,7 @@ from jaxloss._sharding.axes import (
     check_split,
     without_reductions,
 )
+from jaxloss.typing import PortableImplementation
 
 
 def check_entries(name: str, value: ArrayInput, batch_axis_name: AxisName) -> tuple[Any, Axes]:
@@ -77,15 +79,48 @@ def check_spans(name: str, table: np.ndarray, size: int) -> None:
     )
 
 
-def check_label_signs(labels: Any, ids: Any, mask: Any, count: int) -> None:
+def wants_autodiff(implementation: str | None) -> bool:
+    checks.one_of("implementation", implementation, (None, *get_args(PortableImplementation)))
+    return implementation == "autodiff"
+
+
+def _known_labels(labels: Any, ids: Any, mask: Any, count: int) -> np.ndarray | None:
+    """The labels with 0 for padding and masked entries, or None if any of that is traced."""
     known = [checks.concrete(x) for x in (labels, ids, np.True_ if mask is None else mask)]
     if known[0] is None or known[1] is None or known[2] is None:
-        return
+        return None
     values, inside = known[0], (known[1] >= 0) & (known[1] < checks.at_most(count))
-    bad = (values < 0) & leading(inside, values.ndim) & leading(known[2] != 0, values.ndim)
-    if bad.any():
-        position = checks.first_position(bad)
+    present = leading(inside, values.ndim) & leading(known[2] != 0, values.ndim)
+    return np.where(present, values, np.zeros_like(values))
+
+
+def check_label_signs(labels: Any, ids: Any, mask: Any, count: int) -> None:
+    if (values := _known_labels(labels, ids, mask, count)) is not None and (values < 0).any():
+        position = checks.first_position(values < 0)
         raise ValueError(
             f"labels must not be negative, got {values[position]} at {position}; "
             "to leave entries out, pass mask="
         )
+
+
+def check_segment_weights(value: ArrayInput, losses: tuple[int, ...]) -> Any:
+    """The weights, with the rank of the losses."""
+    weights = checks.real_array("weights", value)
+    if not checks.broadcasts_to(weights.shape, losses[: weights.ndim]):
+        raise ValueError(
+            f"weights {weights.shape} must match the leading dimensions of the losses {losses}, "
+            "one for each segment; to weigh single entries, scale their labels"
+        )
+    return leading(weights, len(losses))
+
+
+def check_segment_denominator(weights: Any, labels: Any, ids: Any, mask: Any, count: int) -> None:
+    """Raises if the weights of a mean are known to cancel. `reduce_rows` checks traced ones."""
+    if (weights := checks.concrete(weights)) is None or not (weights < 0).any():
+        return
+    if (values := _known_labels(labels, ids, mask, count)) is not None:
+        entry, *others = np.nonzero(values > 0)
+        counted = np.zeros((count, *values.shape[1:]), bool)
+        counted[np.asarray(jax.device_get(ids))[entry], *others] = True
+        weights = np.broadcast_to(weights.astype(float), counted.shape)[counted]
+        check_total(weights, np.ones_like(weights))

@@ -25,9 +25,9 @@ from jaxloss._backends.xla_gpu.slabs import is_innermost
 from jaxloss._backends.xla_gpu.sweep import MOST_CLASSES, MOST_SLABS
 from jaxloss._checks import MOSAIC_GPU, MOST_ALONG_AXIS, cannot_run
 from jaxloss._jax.origin import ARGUMENT, SPLIT, UNKNOWN
-from jaxloss._math.options import Options
+from jaxloss._math.options import Inputs, Options
 from jaxloss._math.product import Matmuls
-from jaxloss._math.stats import Block, Want
+from jaxloss._math.stats import Block, Form, Want
 from jaxloss._sharding.axes import Axes
 from jaxloss._sharding.layout import (
     Parts,
@@ -53,15 +53,19 @@ _ALL_CAN = Want.CLASS_WEIGHTS | Want.ARGMAX
 NEEDS_LOGITS = Want.TEACHER | Want.PICKS | Want.TOP_K
 _HEAD_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.ENTROPY | Want.FORMULA | NEEDS_LOGITS
 _DENSE_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.SOFTMAX | Want.FORMULA
+_DENSE_KERNEL |= Want.ENTROPY | Want.SOFT_LABELS
 # This kernel also differentiates the loss itself, with a `log1p` and an `expm1` that are accurate
 # enough for the gradient of cross entropy, but not for an arbitrary formula.
-_ONE_PASS_KERNEL = _ALL_CAN | Want.SMOOTHING
+_ONE_PASS_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.SOFT_LABELS
+_BY_CLASS = Want.WEIGHTED_SMOOTHING | Want.WEIGHTED_SOFT_LABELS
 # Off the label, the gradient must be the exponential times one factor for each row.
 _SCALED_EXP = _ALL_CAN | Want.FORMULA
-_XLA_GPU = _DENSE_KERNEL | _HEAD_KERNEL | Want.SOFT_LABELS | Want.WEIGHTED_SMOOTHING
+_XLA_GPU = _DENSE_KERNEL | _HEAD_KERNEL | _BY_CLASS | Want.CLASS_MASK
 
 _REFUSALS = {
     Want.SOFT_LABELS: "takes class indices, not soft labels",
+    Want.CLASS_MASK: "takes no class_mask",
+    Want.WEIGHTED_SOFT_LABELS: "takes class_weights or soft labels, but not both",
     Want.WEIGHTED_SMOOTHING: "takes class_weights or label_smoothing, but not both",
 }
 
@@ -85,34 +89,38 @@ class Held(NamedTuple):
     budget: int
 
 
-def may_use_dense_kernel(logits: Any, options: Options) -> bool:
+def may_use_dense_kernel(inputs: Inputs) -> bool:
     """Whether a traced call can get the kernel on logits. `uses_dense_kernel` reports why not."""
-    return isinstance(logits, jax.core.Tracer) and not _dense_kernel_declines(
-        options.implementation, logits, options.form.axis, options.wants
-    )
+    logits, options = inputs.values, inputs.options
+    if options.shards is not None or not isinstance(logits, jax.core.Tracer):
+        return False
+    return not _dense_kernel_declines(options.implementation, logits, options.form)
 
 
-def leaves_to_xla(logits: Any, origin: str) -> bool:
-    """Whether the kernel on logits steps back, once their `_jax.origin` is known.
+def leaves_to_xla(logits: Any, *origins: str) -> bool:
+    """Whether the kernel on logits steps back, once the `_jax.origin` of its inputs is known.
 
     XLA fuses a cast, a slice or any arithmetic on the logits into its own loss, and their
     derivatives into its gradient. For a kernel it would have to write each of them to memory, which
-    costs more than the kernel saves.
+    costs more than the kernel saves. The same goes for soft labels that are computed on the way.
     """
-    if origin in _IN_MEMORY:
+    pairs = zip(("logits", "soft labels"), origins, strict=False)
+    name, origin = next((pair for pair in pairs if pair[1] not in _IN_MEMORY), (None, None))
+    if origin is None:
         return False
     if origin == SPLIT:
         _report("logits", logits, "cannot see that the program's devices leave the classes whole")
         return True
     made = "the caller of this function" if origin == UNKNOWN else f'a "{origin}"'
-    _report("logits", logits, f"might make XLA copy logits that come from {made}")
+    _report("logits", logits, f"might make XLA copy {name} that come from {made}")
     return True
 
 
-def uses_one_pass(logits: Any, options: Options) -> bool:
+def uses_one_pass(inputs: Inputs) -> bool:
     """Whether the kernel on logits should write their gradient in the forward pass."""
-    if not may_use_dense_kernel(logits, options):
+    if not may_use_dense_kernel(inputs):
         return False
+    logits, options = inputs.values, inputs.options
     reason = _lacks(_ONE_PASS_KERNEL, options.wants)
     if options.reduction == "none":
         reason = "needs a sum or a mean"
@@ -129,11 +137,8 @@ def uses_one_pass(logits: Any, options: Options) -> bool:
 
 def uses_dense_kernel(implementation: str | None, block: Block) -> bool:
     """Whether the kernel finds the statistics of a block whose classes lie on one device."""
-    form = block.form
-    reason: str | None = "takes only logits"
-    if form.kind == "logits":
-        reason = _dense_kernel_declines(implementation, block.values, form.axis, form.wants)
-    _report(form.kind, block.values, reason)
+    reason = _dense_kernel_declines(implementation, block.values, block.form)
+    _report(block.form.kind, block.values, reason)
     return not reason
 
 
@@ -165,7 +170,7 @@ def uses_sequence_kernel(implementation: str | None, x: Any, axes: Axes) -> bool
     cannot = "takes an x that no mesh axis splits" if axes or any(shown_layout(x)) else None
     slower = None if x.size == x.shape[0] else "would have to transpose several heads"
     reason = _kernel_declines(implementation, x, x.size, cannot, slower)
-    _report("sequences", x, reason)
+    _report("sequences", x, reason, portable=_portable(implementation))
     return not reason
 
 
@@ -227,7 +232,7 @@ def choose_for_head(
     if options.implementation != "autodiff" and all(x.size != 0 for x in hiddens):
         sizes = held(on(not reason, "stored"))
         schedule, why = _head_schedule(asked, summed, not reason, sizes)
-    name = "autodiff" if options.implementation == "autodiff" else "xla"
+    name = _portable(options.implementation)
     _report(f"head of {classes} classes on", hidden, reason, f', schedule "{schedule}"{why}', name)
     large = not isinstance(tokens, int) or tokens * classes >= _FEWEST_EXPORTED
     if schedule == "unfused" or (reason and not (on_cpu and large)):
@@ -269,10 +274,10 @@ def _lacks(abilities: Want, wants: Want) -> str | None:
     return None
 
 
-def _dense_kernel_declines(
-    implementation: str | None, logits: Any, axis: int, wants: Want
-) -> str | None:
-    cannot, slower, shape = _lacks(_DENSE_KERNEL, wants), None, logits.shape
+def _dense_kernel_declines(implementation: str | None, logits: Any, form: Form) -> str | None:
+    if form.kind != "logits":
+        return "takes only logits"
+    cannot, slower, shape, axis = _lacks(_DENSE_KERNEL, form.wants), None, logits.shape, form.axis
     if isinstance(logits.size, int):
         outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
         if outer * inner > MOST_ALONG_AXIS:
@@ -338,6 +343,10 @@ def _no_kernel_can(x: Any, generations: set[str]) -> str | None:
     if jax.check_tracer_leaks.value:
         return "cannot run under jax.checking_leaks, which every Pallas GPU kernel fails"
     return None
+
+
+def _portable(implementation: str | None) -> str:
+    return "autodiff" if implementation == "autodiff" else "xla"
 
 
 def _describe(x: Any) -> str:

@@ -59,9 +59,7 @@ def summarise(
 
     route: Route = on_shard if shards is None else functools.partial(measure, on_shard, shards)
     block, row = _measure(route, block)
-    # The error for forward mode suggests another implementation, which only logits have.
-    given = refusing_forward_mode(block) if block.form.kind == "logits" else block
-    return block, with_rule(parts, given, row)
+    return block, with_rule(parts, refusing_forward_mode(block), row)
 
 
 def summarise_tile(block: Block, known: RowStats | None = None) -> RowStats:
@@ -97,6 +95,7 @@ def _with_ignored_rows(route: Route, block: Block) -> tuple[Block, RowStats]:
 
     The new row mask excludes only ignored rows that hold NaN, which would spoil the gradient.
     """
+    block = stats.without_ignored_labels(block)
     assert block.row_mask is not None
     everything = dataclasses.replace(block, row_mask=jnp.ones_like(block.row_mask))
     row = route(lax.stop_gradient(everything))

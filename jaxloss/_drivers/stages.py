@@ -7,17 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._checks import SCALAR_RANGES
-from jaxloss._jax.faults import reported
 from jaxloss._math import stats
 from jaxloss._math.merge import Devices, merge
 from jaxloss._math.numerics import at_least, compute_type, poison, times
 from jaxloss._math.objectives import Objective, entropy, objective
-from jaxloss._math.options import Inputs, Options
+from jaxloss._math.options import Inputs, Options, within_range
 from jaxloss._math.reduction import Rows
 from jaxloss._math.stats import Block, RowStats, Want, keep
 from jaxloss._math.targets import Targets, for_each_row, make_targets
 from jaxloss._sharding.axes import bound_size, shard_start
-from jaxloss._sharding.layout import follow, mesh_of, place, whole
+from jaxloss._sharding.layout import follow, mesh_of, whole
 
 
 class Columns(NamedTuple):
@@ -28,7 +27,9 @@ class Columns(NamedTuple):
     class_weights: Array | None
 
 
-def canonicalise(inputs: Inputs, dtype: Any) -> tuple[Targets, Array | None, Options]:
+def canonicalise(
+    inputs: Inputs, dtype: Any, has_classes: Array | None = None
+) -> tuple[Targets, Array | None, Options]:
     """The labels and masks as `Targets`, then the class weights and the options, in `dtype`."""
     given = inputs.weights, inputs.class_weights, inputs.options.replace(constants=None)
     weights, class_weights, options = jax.tree.map(lambda x: jnp.asarray(x, dtype), given)
@@ -46,6 +47,7 @@ def canonicalise(inputs: Inputs, dtype: Any) -> tuple[Targets, Array | None, Opt
         axis=options.form.axis,
         classes=options.classes,
         ignore_index=options.ignore_index,
+        has_classes=has_classes,
     )
     arguments = (
         for_each_row(widened(x), inputs.values, options.form.axis) for x in inputs.arguments
@@ -54,15 +56,8 @@ def canonicalise(inputs: Inputs, dtype: Any) -> tuple[Targets, Array | None, Opt
     checked = {"constants": jax.tree.map(widened, inputs.options.constants)}
     for name in SCALAR_RANGES:
         if (value := getattr(options, name, None)) is not None:
-            value = place(value, (), mesh_of(value))  # Drops any `reduced` Explicit axes.
             checked[name] = within_range(name, value)
     return targets, class_weights, options.replace(**checked)
-
-
-def within_range(name: str, value: Array) -> Array:
-    """An option's value, which becomes NaN where it is out of range."""
-    wanted, allowed = SCALAR_RANGES[name]
-    return poison(value, reported(~allowed(value), f"{name} must be {wanted}"))
 
 
 def describe_columns(
@@ -109,7 +104,8 @@ def finish(row: RowStats, targets: Targets, options: Options) -> Objective:
     # The z-loss of an ignored row could overflow, and 0 * inf would reach its gradient.
     shift, scale = keep(targets.row_mask, row.shift), scale_of(options, row.shift.dtype)
     smoothing, z_loss, formula = options.label_smoothing, options.z_loss, options.formula
-    result = objective(row.sums, shift, scale, options.classes, smoothing, z_loss)
+    classes = options.classes if targets.classes is None else targets.classes.astype(shift.dtype)
+    result = objective(row.sums, shift, scale, classes, smoothing, z_loss)
     if formula is None:
         return result
     given = [log_prob(result, targets)]

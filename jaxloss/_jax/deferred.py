@@ -208,7 +208,8 @@ def _settle(context: Any, *operands: Any, spec: _Spec) -> Any:
             rows = split_by_rows(operands[0], spec.fallback.class_axis, mesh)
         declined = not rows
     if spec.fallback:
-        declined = spec.fallback.is_better(SPLIT if declined else origin(operands[0]))
+        origins = [SPLIT] if declined else map(origin, operands[: spec.fallback.large])
+        declined = spec.fallback.is_better(*origins)
     spec = spec._replace(rows=() if declined else rows)
     settled = functools.partial(_settled.bind, spec=spec, declined=declined)
     return mlir.lower_fun(settled)(context, *operands)

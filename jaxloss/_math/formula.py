@@ -28,9 +28,17 @@ class Formula:
     with_entropy: bool = False
     # Its gradient may sum over devices. A loop whose length differs between them must not run it.
     may_communicate: bool = False
+    # Its derivatives are finite where `log_prob` is 0, as it is in ignored rows.
+    safe_at_zero: bool = False
 
     def of_rows(self, constants: Any, row_mask: Array, log_prob: Array, *others: Array) -> Array:
-        """Its value for each row, which is NaN if `log_prob` is, and arbitrary in ignored rows.
+        """Its value for each row, which is NaN if `log_prob` is, and arbitrary in ignored rows."""
+        given = (constants, log_prob, *others)
+        result = self.function(*(given if self.safe_at_zero else self._guarded(row_mask, *given)))
+        return poison(result.astype(log_prob.dtype), jnp.isnan(log_prob))
+
+    def _guarded(self, row_mask: Array, constants: Any, log_prob: Array, *others: Array) -> Any:
+        """The arguments of `function`, with harmless values in ignored rows.
 
         An ignored row's cotangent is 0, but the derivative there may be infinite, and the product
         would reach the gradient of the constants. So such a row repeats the first that counts.
@@ -53,5 +61,4 @@ class Formula:
 
         if not self.may_communicate:  # Otherwise they must keep their types.
             constants = jax.tree.map(frozen_if_unused, constants)
-        result = self.function(constants, filled(log_prob, -1), *map(filled, others))
-        return poison(result.astype(log_prob.dtype), jnp.isnan(log_prob))
+        return constants, filled(log_prob, -1), *map(filled, others)

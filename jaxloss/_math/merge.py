@@ -19,8 +19,8 @@ from jaxloss._math.stats import Argmax, RowStats, Sums, exponent, keep, rebase
 from jaxloss._sharding.axes import Axes, Tree, packed
 
 _NO_CLASS = 2**31 - 1  # Larger than any column, so it matches none and loses every minimum.
-# A column goes through a sum as two digits in this base, each of which is exact in float32.
-_DIGIT = 2**16
+# A column goes through a sum as two digits of this many bits, each of which is exact in float32.
+_DIGIT_BITS = 16
 _ELEMENTWISE: Any = {jnp.max: jnp.maximum, jnp.min: jnp.minimum, jnp.sum: jnp.add}
 _COLLECTIVE: Any = {jnp.max: lax.pmax, jnp.min: lax.pmin, jnp.sum: lax.psum}
 
@@ -139,6 +139,8 @@ def _target_cases(column: Any, sums: Any, leads: Any, scale: Array | None) -> An
     terms are added up. So this returns the sums for one leader (`kept`) and for a tie (`folded`),
     with the number of leaders and the leader's column, and `_with_one_target` chooses afterwards.
     """
+    # A block that was itself merged from a tie has no target to keep.
+    leads &= sums.has_target > 0
     apart = (sums.sum_exp_others, sums.soft_sum, sums.mass)
     target = (
         keep(sums.has_target > 0, jnp.exp(exponent(sums.shifted_target, scale))),
@@ -152,7 +154,8 @@ def _target_cases(column: Any, sums: Any, leads: Any, scale: Array | None) -> An
         has_target=None,
     )
     count = keep(leads, sums.has_target)
-    digits = [keep(count > 0, digit).astype(count.dtype) for digit in divmod(column, _DIGIT)]
+    halves = column >> _DIGIT_BITS, column & (2**_DIGIT_BITS - 1)
+    digits = [keep(count > 0, digit).astype(count.dtype) for digit in halves]
     return kept, folded, count, digits
 
 
@@ -162,7 +165,8 @@ def _with_one_target(kept: Sums, folded: Any, count: Array, digits: Any) -> tupl
     none = jnp.zeros_like(count)
     tied = _replace_totals(kept, folded)._replace(shifted_target=none - jnp.inf, target_mass=none)
     sums = jax.tree.map(functools.partial(jnp.where, count == 1), kept, tied)
-    return keep(count == 1, high * _DIGIT + low, _NO_CLASS), sums
+    sums = sums._replace(has_target=keep(count == 1, count))
+    return keep(count == 1, high * 2**_DIGIT_BITS + low, _NO_CLASS), sums
 
 
 def _replace_totals(sums: Sums, totals: Any) -> Sums:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxloss._math.numerics import times
+from jaxloss._math.numerics import poison, times
 from jaxloss._math.stats import Sums, finite
 
 # A target is near the top if its scaled distance from the shift exceeds this. See `_normalise`.
 _NEAR = -1
+_NO_PROBABILITY = -200  # Below this log-probability, 1 - p is 1 in float64 too.
 
 
 class Objective(NamedTuple):
@@ -26,7 +27,7 @@ def objective(
     sums: Sums,
     shift: Array,
     scale: Array | None,
-    classes: int,
+    classes: int | Array,
     smoothing: Array | None,
     z_loss: Array | None,
 ) -> Objective:
@@ -76,6 +77,18 @@ def entropy(sums: Sums, row: Objective, scale: Array | None) -> Array:
     near = shifted_target > _NEAR
     entropy_sum += shifted_target * jnp.where(near, -sums.sum_exp_others, jnp.exp(shifted_target))
     return jnp.where(near, row.target_nll, row.log_total) - entropy_sum * jnp.exp(-row.log_total)
+
+
+def focal(gamma: Array, log_prob: Array) -> Array:
+    """`(1 - p)**gamma * -log(p)`, where `expm1` keeps the digits of `1 - p` on confident rows.
+
+    For `gamma < 1` the power's derivative is infinite at `1 - p = 0`, although that of the whole
+    product is 0. So where `1 - p` underflows, the power is a constant.
+    """
+    miss = -jnp.expm1(jnp.where(log_prob < _NO_PROBABILITY, _NO_PROBABILITY, log_prob))
+    certain = miss < jnp.finfo(miss.dtype).tiny
+    power = jnp.where(certain & (gamma != 0), 0, jnp.where(certain, 1, miss) ** gamma)
+    return poison(times(power, 0 - log_prob), jnp.isnan(gamma))  # 1**NaN would be 1.
 
 
 def _normalise(shifted_target: Array, sum_exp_others: Array) -> tuple[Array, Array]:

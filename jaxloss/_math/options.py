@@ -4,11 +4,15 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
+from jaxloss._checks import SCALAR_RANGES
+from jaxloss._jax.faults import reported
 from jaxloss._math.formula import Formula
+from jaxloss._math.numerics import poison
 from jaxloss._math.stats import Form, Want
 from jaxloss._sharding.axes import Axes
-from jaxloss._sharding.layout import Shards
+from jaxloss._sharding.layout import Shards, mesh_of, place
 
 _STATIC = {"static": True}
 
@@ -52,3 +56,12 @@ class Inputs(NamedTuple):
     class_weights: Any
     options: Options
     arguments: tuple[Any, ...] = ()  # Those of a `Formula`, for each row.
+    class_mask: Any = None  # It has the rank of `values`, and broadcasts to them.
+
+
+def within_range(name: str, value: Array) -> Array:
+    """An option's value, which becomes NaN where it is out of range."""
+    wanted, allowed = SCALAR_RANGES[name]
+    if value.ndim == 0:
+        value = place(value, (), mesh_of(value))  # Drops any `reduced` Explicit axes.
+    return poison(value, reported(~allowed(value), f"{name} must be {wanted}"))

@@ -59,9 +59,11 @@ class Want(enum.Flag):
     """What a call needs beyond the cross entropy of a class index. See `_backends.choice`."""
 
     SOFT_LABELS = enum.auto()
+    CLASS_MASK = enum.auto()  # The caller's, which may leave out any classes of any row.
     CLASS_WEIGHTS = enum.auto()
     SMOOTHING = enum.auto()
     WEIGHTED_SMOOTHING = enum.auto()  # Both of the last two, so a weight for every class.
+    WEIGHTED_SOFT_LABELS = enum.auto()  # Likewise, class weights with soft labels.
     ARGMAX = enum.auto()  # For the accuracy.
     ENTROPY = enum.auto()
     SOFTMAX = enum.auto()  # It is returned for ignored rows too, so those are computed as well.
@@ -105,7 +107,7 @@ class Block:
     class_weights: Array | None
     scale: Array | None  # Turns a score into a final logit.
     row_mask: Array | None  # False for ignored rows, which may hold NaN and get gradient 0.
-    class_mask: Array | None  # False for padded columns, of which the same is true.
+    class_mask: Array | None  # False for absent classes, such as padding; likewise.
     form: Form = dataclasses.field(metadata={"static": True})
 
     @property
@@ -292,14 +294,18 @@ def look_up(table: Array, column: Array) -> Array:
     return table.at[column].get(mode="clip", out_sharding=shown_sharding(column))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def pick(x: Array, column: Array, axis: int) -> Array:
+def _entry(x: Array, column: Array, axis: int) -> Array:
     """`x` at `column`, clipped into range, without reading the rest of `x`."""
     column = jnp.clip(column, 0, x.shape[axis] - 1)
-    if x.shape[:axis] + x.shape[axis + 1 :] != column.shape[:axis] + column.shape[axis + 1 :]:
-        # All rows share one row of `x`, as with class weights.
-        return look_up(x.reshape(-1), column)
+    shape = (*column.shape[:axis], x.shape[axis], *column.shape[axis + 1 :])
+    if x.shape != shape:
+        if all(size == 1 for size in x.shape[:axis] + x.shape[axis + 1 :]):
+            return look_up(x.reshape(-1), column)  # All rows share one, as with class weights.
+        x = follow(jnp.broadcast_to(x, shape), column)
     return jnp.take_along_axis(x, column, axis, mode="clip")
+
+
+pick = jax.custom_jvp(_entry, nondiff_argnums=(2,))
 
 
 @pick.defjvp
@@ -311,10 +317,12 @@ def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]
 
 
 def holds(block: Block, column: Array) -> Array:
-    """True for rows that count and whose `column` lies in this block and is not padding."""
+    """True for rows that count and whose `column` is one of their classes in this block."""
     has_target = (column >= 0) & (column < block.values.shape[block.form.axis])
-    if block.class_mask is not None:
-        has_target &= look_up(block.class_mask.reshape(-1), column)
+    # A class index has been checked against the caller's mask already.
+    checked = Want.CLASS_MASK in block.form.wants and block.label is not None
+    if block.class_mask is not None and not checked:
+        has_target &= _entry(block.class_mask, column, block.form.axis)
     return keep(block.row_mask, has_target, False)
 
 
@@ -330,6 +338,12 @@ def without_marked(block: Block) -> Block:
     """The block, with a class mask for each row that leaves out the entries equal to `LEFT_OUT`."""
     class_mask = keep(block.class_mask, block.values != LEFT_OUT, False)
     return dataclasses.replace(block, class_mask=class_mask)
+
+
+def without_ignored_labels(block: Block) -> Block:
+    """The block with soft labels of 0 in its ignored rows, for code that drops the row mask."""
+    soft = None if block.soft is None else keep(block.row_mask, block.soft)
+    return dataclasses.replace(block, soft=soft)
 
 
 def label_mass(block: Block) -> Array:

@@ -17,11 +17,12 @@ class Targets(NamedTuple):
     """Every field has the input's rank. In all but `soft`, the class axis has size 1."""
 
     label: Array | None  # An int32 class, 0 in ignored and invalid rows.
-    soft: Array | None
+    soft: Array | None  # Ignored rows may hold anything.
     row_mask: Array
     invalid: Array  # The row counts and its label is out of range, or its mask is not 0 or 1.
     weights: Array | None
     arguments: tuple[Array, ...] = ()  # Those of a `Formula`. Ignored rows may hold anything.
+    classes: Array | None = None  # How many classes each row has, under a class mask.
 
 
 def is_ignored(labels: Any, ignore_index: int | None) -> Any:
@@ -40,7 +41,7 @@ def read_mask(mask: Array) -> tuple[Array, Array | None]:
     """The mask as booleans and, if it is floating, where it is neither 0 nor 1."""
     if not jnp.issubdtype(mask.dtype, jnp.floating):
         return mask.astype(bool), None
-    return mask != 0, reported((mask != 0) & (mask != 1), checks.MASK_VALUES)
+    return mask != 0, reported((mask != 0) & (mask != 1), checks.MASK_VALUES["mask"])
 
 
 def for_each_row(x: Array, values: Array, axis: int) -> Array:
@@ -59,12 +60,14 @@ def make_targets(
     axis: int,
     classes: int,
     ignore_index: int | None,
+    has_classes: Array | None = None,  # Rows without any are ignored.
 ) -> Targets:
     """Builds the `Targets` for `values`, sharded like `values`."""
     per_row = functools.partial(for_each_row, values=values, axis=axis)
     row_mask, bad_mask = jax.tree.map(
         per_row, read_mask(jnp.asarray(True) if mask is None else mask)
     )
+    row_mask = keep(has_classes, row_mask, False)
     labels = jnp.int32(0) if labels is None else labels
     if checks.is_integer(labels):
         labels = per_row(labels)
@@ -76,8 +79,7 @@ def make_targets(
         )
         targets = Targets(keep(row_mask & ~invalid, label), None, row_mask, invalid, None)
     else:
-        soft = keep(None if mask is None else row_mask, follow(labels, values))
-        targets = Targets(None, soft, row_mask, jnp.zeros_like(row_mask), None)
+        targets = Targets(None, follow(labels, values), row_mask, jnp.zeros_like(row_mask), None)
     if bad_mask is not None:
         # A bad mask value makes a row invalid even if its label is ignored. Otherwise an additive
         # attention mask, which is 0 on every labelled row, would silently give a loss of 0.

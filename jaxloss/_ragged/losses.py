@@ -13,15 +13,16 @@ from jaxloss._backends import choice
 from jaxloss._backends.hopper.common import on_cuda
 from jaxloss._backends.report import reporting_jit
 from jaxloss._jax.faults import reported
-from jaxloss._math.numerics import compute_type, leading, poison, times
+from jaxloss._math.numerics import compute_type, leading, poison
+from jaxloss._math.options import within_range
 from jaxloss._math.reduction import Rows, reduce_rows
 from jaxloss._math.targets import read_mask
 from jaxloss._ragged import segments, sequence_call
 from jaxloss._ragged import softmax as core
 from jaxloss._ragged.parts import Part, over_parts
 from jaxloss._ragged.segments import Segments
-from jaxloss._sharding.axes import Axes, bound_size, vary_alike
-from jaxloss._sharding.layout import mesh_of, on_mesh, whole
+from jaxloss._sharding.axes import Axes, bound_size
+from jaxloss._sharding.layout import follow, mesh_of, on_mesh, whole
 
 
 def as_offsets(table: Any, size: int, are_lengths: bool) -> tuple[Any, Any]:
@@ -40,17 +41,13 @@ def _for_each_entry(mask: Array | None, x: Array) -> Array | None:
     return jnp.broadcast_to(mask, x.shape[:1] + mask.shape[1:])
 
 
-def _apply(x: Array, groups: Segments, mask: Array | None, log: bool) -> tuple[Array, Array]:
-    """The softmax or its logarithm, and which entries take part in it."""
+def _scores(x: Array, groups: Segments, mask: Array | None) -> tuple[Array, Array]:
+    """`x` in the compute type with -inf at absent entries, and which entries are present."""
     x, present = x.astype(compute_type(x.dtype)), leading(groups.inside(), x.ndim)
     if mask is not None:
         kept, bad = read_mask(mask)
         x, present = x if bad is None else poison(x, bad), present & kept
-    x, groups = vary_alike((jnp.where(present, x, -jnp.inf), groups))
-    if log:
-        # The select keeps the cotangents of absent entries out of their segment's sum.
-        return jnp.where(present, core.log_softmax(x, groups), -jnp.inf), present
-    return core.softmax(x, groups), present
+    return jnp.where(present, x, -jnp.inf), present
 
 
 @reporting_jit("axes", "are_lengths", "implementation")
@@ -61,7 +58,8 @@ def softmax_of_sequences(
 
     def on_part(part: Part, x: Array, offsets: Array) -> Array:
         groups = segments.from_offsets(offsets, x.shape[0], part)
-        return _apply(x, groups, None, log=False)[0].astype(x.dtype)
+        scores, _ = _scores(x, groups, None)
+        return core.softmax(scores, groups, autodiff=implementation == "autodiff").astype(x.dtype)
 
     with on_mesh(mesh):
         offsets, bad = as_offsets(whole(jnp.asarray(table), mesh), size, are_lengths)
@@ -84,35 +82,58 @@ def softmax_of_sequences(
         )
 
 
-@functools.partial(jax.jit, static_argnames=("count", "axes", "are_sorted", "log"))
+@functools.partial(jax.jit, static_argnames=("count", "axes", "are_sorted", "autodiff", "log"))
 def softmax_of_segments(
-    x: Array, ids: Array, mask: Array | None, count: int, axes: Axes, are_sorted: bool, log: bool
+    x: Array,
+    ids: Array,
+    mask: Array | None,
+    count: int,
+    axes: Axes,
+    are_sorted: bool,
+    autodiff: bool,
+    log: bool,
 ) -> Array:
+    function = core.log_softmax if log else core.softmax
+
     def on_part(part: Part, x: Array, ids: Array, mask: Array | None) -> Array:
         groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=are_sorted)
-        return _apply(x, groups, mask, log)[0].astype(x.dtype)
+        scores, present = _scores(x, groups, mask)
+        result = function(scores, groups, autodiff=autodiff)
+        # The select keeps the cotangents of absent entries out of their segment's sum.
+        return (jnp.where(present, result, -jnp.inf) if log else result).astype(x.dtype)
 
     return over_parts(on_part, axes, (x, ids, _for_each_entry(mask, x)))
 
 
-@functools.partial(jax.jit, static_argnames=("count", "axes", "reduction"))
+@functools.partial(jax.jit, static_argnames=("count", "axes", "reduction", "autodiff"))
 def loss_of_segments(
     logits: Array,
     labels: Array,
     ids: Array,
     mask: Array | None,
+    weights: Array | None,
+    normalizer: Array | None,
     count: int,
     axes: Axes,
     reduction: str,
+    autodiff: bool,
 ) -> Array:
     def on_part(part: Part, x: Array, labels: Array, ids: Array, mask: Array | None) -> Any:
         groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=False)
-        log_p, present = _apply(x, groups, mask, log=True)
-        labels = jnp.where(present, labels.astype(log_p.dtype), 0)
-        negative = reported(labels < 0, "segment labels must not be negative")
-        loss = groups.sum(poison(times(labels, -log_p), negative))
-        counted = groups.sum((labels > 0).astype(loss.dtype)) > 0
-        return Rows(loss, counted.astype(loss.dtype))
+        scores, present = _scores(x, groups, mask)
+        labels = jnp.where(present, labels.astype(scores.dtype), 0)
+        labels = poison(labels, reported(labels < 0, "segment labels must not be negative"))
+        return core.cross_entropy(scores, labels, groups, autodiff=autodiff)
 
     entries = (logits, labels, ids, _for_each_entry(mask, logits))
-    return reduce_rows(over_parts(on_part, axes, entries, tables=True), reduction)[0]
+    loss, mass, occupied = over_parts(on_part, axes, entries, tables=True)
+    with on_mesh(mesh_of((loss, weights))):
+        rows = Rows(loss, (mass > 0).astype(loss.dtype))
+        if weights is not None:
+            weights = follow(jnp.broadcast_to(weights.astype(loss.dtype), loss.shape), loss)
+            weights = jnp.where(occupied | (mass != 0), weights, 0)
+            share = rows.share * weights
+            rows = Rows(loss * weights, share, ((share, abs(share)),))
+        if normalizer is not None:
+            normalizer = within_range("normalizer", jnp.asarray(normalizer, loss.dtype))
+        return reduce_rows(rows, reduction, normalizer)[0]

@@ -64,6 +64,11 @@ class Segments:
     def sum(self, x: Array) -> Array:
         return self._reduce(_SUM, x)
 
+    def sums(self, *arrays: Array) -> list[Array]:
+        """The sums of several arrays of one shape, in one scatter and one collective."""
+        table = self.sum(jnp.stack(arrays, -1))
+        return [table[..., i] for i in range(len(arrays))]
+
     def max(self, x: Array) -> Array:
         return self._reduce(_MAX, x)
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxloss._backends.hopper.common import THREADS, defer
 from jaxloss._jax.borrow import borrow_derivative
+from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._math.numerics import poison
 from jaxloss._ragged import segments
 from jaxloss._ragged import softmax as core
@@ -25,7 +26,7 @@ from jaxloss._sharding.axes import vary_alike
 
 def softmax(implementation: str | None, x: Array, offsets: Array, bad: Array) -> Array:
     """The softmax within the spans of valid `offsets`, or NaN if the caller's were `bad`."""
-    x, offsets, bad = vary_alike((x, offsets, bad))
+    x, offsets, bad = refusing_forward_mode(vary_alike((x, offsets, bad)))
     bounds = (offsets[0], offsets[-1], bad.astype(jnp.int32))
     by_head = jax.vmap(lambda x: _softmax(implementation, x, bounds, offsets), 1, 1)
     return by_head(x.reshape(len(x), -1)).astype(x.dtype).reshape(x.shape)

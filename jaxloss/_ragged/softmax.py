@@ -1,4 +1,4 @@
-"""The softmax and log-softmax within segments, with their derivative rules.
+"""The softmax, log-softmax and cross entropy within segments, with their derivative rules.
 
 Inputs are in the compute type and hold -inf wherever they are masked or outside all segments.
 """
@@ -11,15 +11,48 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._jax.mapped import with_axes_bound
-from jaxloss._math.numerics import divide
+from jaxloss._jax.refusals import refusing_forward_mode
+from jaxloss._math.numerics import divide, times
 from jaxloss._ragged.segments import Segments
+from jaxloss._sharding.axes import vary_alike
+
+# Above this log-probability an entry is dominant: exp(-0.5) > 1/2, so it is its segment's only
+# maximum. Its 1 - p comes from `expm1`, which avoids cancellation.
+_DOMINANT = -0.5
+
+
+def _with_rule(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """The function with these `custom_vjp` rules, which `autodiff=True` leaves out."""
+
+    def plain(*args: Any) -> Any:
+        return forward(*args)[0]
+
+    ruled = jax.custom_vjp(plain)
+    ruled.defvjp(_bound(forward), _bound(backward))
+
+    def call(*args: Any, autodiff: bool) -> Any:
+        args = vary_alike(args)
+        return plain(*args) if autodiff else ruled(*refusing_forward_mode(args))
+
+    return call
+
+
+def _bound(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """`rule`, with the `vmap` axes of the `Segments` among its arguments bound."""
+
+    def bound(*args: Any) -> Any:
+        nodes = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Segments))
+        (segments,) = (x for x in nodes if isinstance(x, Segments))
+        return with_axes_bound(rule, segments.vmap_sizes)(*args)
+
+    return bound
 
 
 def _distances(x: Array, segments: Segments) -> tuple[Array, Array]:
-    """Each entry minus the maximum of its segment, and those maxima."""
+    """Each entry minus the maximum of its segment, and which segments have a softmax."""
     largest = segments.max(lax.stop_gradient(x))
     shift = segments.spread(jnp.where(largest == -jnp.inf, 0, largest))
-    return jnp.where(x == -jnp.inf, -jnp.inf, x - shift), largest
+    return jnp.where(x == -jnp.inf, -jnp.inf, x - shift), largest != -jnp.inf
 
 
 def probabilities(x: Array, segments: Segments) -> Array:
@@ -35,17 +68,6 @@ def pull_back(p: Array, cotangent: Array, segments: Segments) -> Array:
     return jnp.where(p == 0, 0, p * (cotangent - mean))
 
 
-def _bound(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """`rule`, with the `vmap` axes of the `Segments` among its arguments bound."""
-
-    def bound(*args: Any) -> Any:
-        nodes = jax.tree.leaves(args, is_leaf=lambda x: isinstance(x, Segments))
-        (segments,) = (x for x in nodes if isinstance(x, Segments))
-        return with_axes_bound(rule, segments.vmap_sizes)(*args)
-
-    return bound
-
-
 def _softmax_forward(x: Array, segments: Segments) -> tuple[Array, tuple[Array, Segments]]:
     p = probabilities(x, segments)
     return p, (p, segments)
@@ -55,43 +77,62 @@ def _softmax_backward(saved: tuple[Array, Segments], cotangent: Array) -> tuple[
     return pull_back(saved[0], cotangent, saved[1]), None
 
 
-softmax = jax.custom_vjp(probabilities)
-softmax.defvjp(_bound(_softmax_forward), _bound(_softmax_backward))
+def _normalise(
+    distance: Array, occupied: Array, segments: Segments, *others: Array
+) -> tuple[Array, Array, list[Array]]:
+    """The log-softmax, each segment's log of the sum of `exp(distance)`, and its sums of `others`.
+
+    Each maximum's `exp(0) = 1` is summed separately, so that a tiny remainder is not rounded away.
+    """
+    top = (distance == 0).astype(distance.dtype)
+    remainder, tops, *sums = segments.sums(jnp.exp(distance) - top, top, *others)
+    log_total = jnp.log1p(remainder + (tops - occupied.astype(tops.dtype)))
+    log_p = jnp.where(distance == -jnp.inf, -jnp.inf, distance - segments.spread(log_total))
+    return log_p, log_total, sums
 
 
-def _log_softmax_forward(
-    x: Array, segments: Segments
-) -> tuple[Array, tuple[Array, Array, Segments]]:
-    distance, largest = _distances(x, segments)
-    # Each maximum's exp(0) = 1 is summed separately, so that a tiny remainder is not rounded away.
-    top = (distance == 0).astype(x.dtype)
-    occupied = largest != -jnp.inf
-    excess = segments.sum(jnp.exp(distance) - top) + (segments.sum(top) - occupied.astype(x.dtype))
-    log_p = jnp.where(x == -jnp.inf, -jnp.inf, distance - segments.spread(jnp.log1p(excess)))
+def _through_log_softmax(log_p: Array, cotangent: Array, total: Array, rest: Array) -> Array:
+    """The vjp `cotangent - p * total`. At a dominant entry, `rest` is `total - cotangent`."""
+    p, dominant = jnp.exp(log_p), log_p > _DOMINANT
+    return jnp.where(dominant, -cotangent * jnp.expm1(log_p) - p * rest, cotangent - p * total)
+
+
+def _log_softmax_forward(x: Array, segments: Segments) -> tuple[Array, Any]:
+    distance, occupied = _distances(x, segments)
+    log_p, _, _ = _normalise(distance, occupied, segments)
     return log_p, (log_p, occupied, segments)
 
 
-def _log_softmax_backward(
-    saved: tuple[Array, Array, Segments], cotangent: Array
-) -> tuple[Array, None]:
+def _log_softmax_backward(saved: Any, cotangent: Array) -> tuple[Array, None]:
     log_p, occupied, segments = saved
-    # exp(-0.5) > 1/2, so at most one entry of a segment is dominant. Its 1 - p comes from expm1,
-    # which avoids cancellation.
-    dominant = log_p > -0.5
-    own = jnp.where(dominant, cotangent, 0)
-    rest = segments.sum(jnp.where(dominant, 0, cotangent))
-    p = jnp.exp(log_p)
-    gradient = jnp.where(
-        dominant,
-        -own * jnp.expm1(log_p) - p * segments.spread(rest),
-        cotangent - p * segments.spread(rest + segments.sum(own)),
-    )
+    sums = segments.sums(cotangent, jnp.where(log_p > _DOMINANT, 0, cotangent))
+    gradient = _through_log_softmax(log_p, cotangent, *map(segments.spread, sums))
     return jnp.where(segments.spread(occupied), gradient, 0), None
 
 
-@jax.custom_vjp
-def log_softmax(x: Array, segments: Segments) -> Array:
-    return _log_softmax_forward(x, segments)[0]
+def _cross_entropy_forward(x: Array, labels: Array, segments: Segments) -> tuple[Any, Any]:
+    """Each segment's loss and, without a gradient, its label mass and whether it has a softmax.
+
+    With `d` the distances and `L` their log-sum-exp, the loss is `sum(labels) * L + sum(labels *
+    -d)`. Neither term is negative, so nothing cancels. All sums take one scatter, and they include
+    those that the backward pass needs.
+    """
+    distance, occupied = _distances(x, segments)
+    # The derivative in the label of an impossible entry would be infinite, and counts as 0.
+    labels = jnp.where(distance == -jnp.inf, lax.stop_gradient(labels), labels)
+    terms = times(labels, -distance), labels, jnp.where(distance == 0, 0, labels)
+    log_p, log_total, (linear, mass, rest) = _normalise(distance, occupied, segments, *terms)
+    results = mass * log_total + linear, lax.stop_gradient(mass), occupied
+    return results, (log_p, labels, mass, rest, occupied, segments)
 
 
-log_softmax.defvjp(_bound(_log_softmax_forward), _bound(_log_softmax_backward))
+def _cross_entropy_backward(saved: Any, cotangents: Any) -> tuple[Array, Array, None]:
+    log_p, labels, mass, rest, occupied, segments = saved
+    factor = segments.spread(jnp.where(occupied, -cotangents[0], 0))
+    d_x = _through_log_softmax(log_p, labels, segments.spread(mass), segments.spread(rest))
+    return factor * d_x, factor * jnp.where(log_p == -jnp.inf, 0, log_p), None
+
+
+softmax = _with_rule(_softmax_forward, _softmax_backward)
+log_softmax = _with_rule(_log_softmax_forward, _log_softmax_backward)
+cross_entropy = _with_rule(_cross_entropy_forward, _cross_entropy_backward)

@@ -22,14 +22,9 @@ def _cross_entropy(logits: Array, labels: Any, **options: Any) -> Any:
 
 
 def _log_probs(logits: Array, labels: Any, *, return_entropy: bool, **options: Any) -> Any:
-    logits, options = _with_one_temperature(logits, labels, options | {"reduction": "none"})
-    if not return_entropy:
-        return 0 - jaxloss.cross_entropy(logits, labels, **options)
-    logits = logits.astype(wide_type(logits))
-    loss, softmax = jaxloss.softmax_with_cross_entropy(logits, labels, **options)
-    # The entropy is the cross entropy of the softmax with itself, in the rows that are not ignored.
-    options |= {"mask": _kept(logits, labels, options), "ignore_index": None}
-    return 0 - loss, jaxloss.cross_entropy(logits, softmax, **options)
+    logits, options = _with_one_temperature(logits, labels, options)
+    options.pop("batch_axis_name", None)
+    return jaxloss.log_probs(logits, labels, return_entropy=return_entropy, **options)
 
 
 def _token_loss(
@@ -58,7 +53,7 @@ def _token_loss(
         jnp.zeros_like(found[0], jnp.int32),
         *found,
         *token_args,
-        mask=_kept(logits, labels, options),
+        mask=jnp.where(jnp.isnan(found[0]), True, _kept(logits, labels, options)),
         layout="hv",
         implementation="autodiff",
         **reduce,

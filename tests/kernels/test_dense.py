@@ -12,7 +12,7 @@ import jaxloss
 from tests import oracle
 from tests.helpers import INF, NAN, close, every_option, f32, near, problem
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.filterwarnings("ignore:jaxloss.* a single class")]
 hopper_only = pytest.mark.gpu  # Too large for the interpreter.
 
 loss = functools.partial(jaxloss.cross_entropy, axis=1, implementation="mosaic_gpu")
@@ -91,6 +91,50 @@ def test_options_and_garbage(shape, dtype):
     # With smoothing an entry is a difference of terms of about 1 / classes.
     floor = 1e-6 / classes + float(info.smallest_subnormal)
     close(gradient, want.gradient, 0.51 * float(info.eps) + 2e-5, floor)
+
+
+@every_shape
+def test_soft_labels_on_confident_rows(shape, dtype):
+    """Row 0 is one-hot on a peak at the last class, so its gradient is tiny."""
+    x, soft = problem(shape, 1, soft=True)
+    x[0, -1], soft[0], soft[0, -1] = 30, 0, 1
+    x, soft = x.astype(dtype), soft.astype(dtype)
+    want = oracle.dense(x, soft, axis=1, reduction="none")
+    close(loss(x, soft, reduction="none"), want.loss, 3e-5, 1e-15)
+    gradient = jax.jit(jax.grad(functools.partial(loss, reduction="sum")))(x, soft)
+    info = jnp.finfo(dtype)
+    rounding, floor = 0.51 * float(info.eps) + 3e-5, float(info.smallest_subnormal)
+    close(gradient[0], want.gradient[0], rounding, max(floor, 1e-15))
+    close(gradient, want.gradient, rounding, floor + 1e-5 / shape[1])
+
+
+@every_shape
+def test_soft_labels_of_another_type_with_ties_options_and_garbage(shape, dtype):
+    classes, batch = max(shape[1] - 3, 1), (shape[0], *shape[2:])
+    x, soft = problem(shape, 1, soft=True)
+    x[0, [0, classes // 2, classes - 1]], soft[0, [0, classes - 1]] = 12, 4
+    x, soft = x.astype(dtype), soft.astype(BF16 if dtype == F32 else F32)
+    options = every_option(batch, shape[1], classes) | {"class_weights": None}
+    options["mask"][0], options["mask"][1] = True, False
+    want = oracle.dense(x, soft, axis=1, reduction="sum", **options)
+    for array in (x, soft):
+        array[1], array[:, classes:] = NAN, INF
+
+    both = functools.partial(loss, reduction="sum", return_metrics=True, **options)
+    (value, metrics), gradient = jax.jit(jax.value_and_grad(both, has_aux=True))(x, soft)
+    close(value, want.loss)
+    close(metrics.correct, want.correct)
+    info = jnp.finfo(dtype)
+    floor = 1e-5 / classes + float(info.smallest_subnormal)
+    close(gradient, want.gradient, 0.51 * float(info.eps) + 2e-5, floor)
+
+
+@every_shape
+def test_the_entropy(shape, dtype):
+    x, labels = with_labels_at_the_edges(shape, dtype)
+    options = {"axis": 1, "temperature": 0.7, "implementation": "mosaic_gpu"}
+    _, entropy = jaxloss.log_probs(x, labels, return_entropy=True, **options)
+    close(entropy, oracle.entropy(np.moveaxis(oracle.wide(x), 1, -1), 0.7), 2e-5)
 
 
 @pytest.mark.parametrize("shape", [(3, 7), (3, 300), (3, 20001)], ids=str)

@@ -77,6 +77,7 @@ def draw_options(rng, names, batch, columns, signed):
         "temperature": rng.choice([0.5, 1, 3.3]),
         "z_loss": rng.choice([0.01, 0.2, 0]),
         "normalizer": rng.uniform(1, 9),
+        "gamma": rng.choice([2, 0.5, 0, 3.7]),
     }
     others = {"mask": rng.random(batch) < rng.choice([0.7, 0.7, 0.7, 1, 0])}
     floats = {key: np.asarray(x, np.float32) for key, x in floats.items() if key in names}

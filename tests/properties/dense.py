@@ -25,6 +25,8 @@ class Dense:
     traced: tuple
     options: dict
     split: Split
+    function: str = "cross_entropy"
+    class_mask: tuple | None = None  # Its shape.
 
     @property
     def axis(self):
@@ -39,13 +41,21 @@ class Dense:
         return self.options.get("num_classes", self.shape[self.axis])
 
     @property
+    def entropy(self):
+        return self.options.get("return_entropy", False)
+
+    @property
     def soft(self):
         return "float" in self.labels
+
+    @property
+    def reduction(self):
+        return self.options.get("reduction", "none")
 
     def data(self, seed):
         rng, shape, axis = np.random.default_rng(seed), self.shape, self.axis
         column = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis))
-        mean = self.options["reduction"] == "mean" and "normalizer" not in self.traced
+        mean = self.reduction == "mean" and "normalizer" not in self.traced
         floats, others = checks.draw_options(rng, self.traced, self.batch, shape[axis], not mean)
         kept = others.get("mask", np.ones(self.batch, bool))
 
@@ -53,12 +63,17 @@ class Dense:
         x = x.round() if rng.random() < 0.2 else x  # Ties.
         if self.kind == "probs":
             x = 0.01 + 1 / (1 + x * x)
-        impossible = np.zeros(shape, bool)
+        impossible, has = np.zeros(shape, bool), np.broadcast_to(column < self.classes, shape)
+        if self.class_mask is not None:
+            others["class_mask"] = np.asarray(rng.random(self.class_mask) < rng.choice([0.7, 0.1]))
+            has = has & np.broadcast_to(others["class_mask"], shape)
         if self.soft:
             y = rng.random(shape) * (rng.random(shape) < 0.6) * 3 / self.classes
             floats["labels"] = y.astype(jnp.dtype(self.labels))
         else:
-            y = rng.integers(min(self.classes, np.iinfo(self.labels).max), size=self.batch)
+            y = (has * (rng.random(shape) + (column < np.iinfo(self.labels).max))).argmax(axis)
+            if self.class_mask is not None and np.any(y > np.iinfo(self.labels).max):
+                others["class_mask"][...], has, y = False, has & False, y * 0
             ignored = self.options["ignore_index"]
             if ignored is not None and np.iinfo(self.labels).min <= ignored:
                 y = np.where(rng.random(self.batch) < 0.25, ignored, y)
@@ -69,15 +84,16 @@ class Dense:
         floats["x"] = np.where(impossible, -6e4, x).astype(jnp.dtype(self.dtype))
 
         softmax = self.options.get("return_softmax", False)
-        unused = (column >= self.classes) | np.expand_dims(~kept & (not softmax), axis)
+        unused = ~has | np.expand_dims(~kept & (not softmax), axis)
         impossible &= self.options.get("softcap") is None  # A soft-cap makes -inf finite.
         garbage = {"x": np.where(impossible, -np.inf, checks.junk(rng, unused, shape))}
         if self.soft:
             garbage["labels"] = checks.junk(rng, unused, shape)
         if "weights" in floats:
             garbage["weights"] = checks.junk(rng, ~kept, self.batch)
-        by_row = self.options["reduction"] == "none"
+        by_row = self.reduction == "none"
         cotangents = [np.float32(rng.normal(size=self.batch)) if by_row else None]
+        cotangents += [np.float32(rng.normal(size=self.batch))] * self.entropy
         cotangents += [np.float32(rng.integers(-2, 3, shape))] * softmax
         if self.dtype == "float64":
             floats = {key: value.astype(float) for key, value in floats.items()}
@@ -89,12 +105,18 @@ class Dense:
         whole = [*rows, *[None] * len(self.batch[1:])]
         whole.insert(self.axis, None if self.shape[self.axis] % split.model else "model")
         specs = {"x": whole, "labels": whole if self.soft else rows, "mask": rows, "weights": rows}
+        if self.class_mask is not None:
+            pairs = zip(whole[len(whole) - len(self.class_mask) :], self.class_mask, strict=True)
+            specs["class_mask"] = [name if size > 1 else None for name, size in pairs]
         function = _FUNCTIONS.get(self.kind, plain_loss)
-        if split.way == "mesh":
+        if self.function != "cross_entropy":
+            function = getattr(jaxloss, self.function)
+        elif split.way == "mesh":
             function = functools.partial(jaxloss.sharded_cross_entropy, mesh=split.mesh)
         if split.way == "shard_map":
-            options |= {"vocab_axis_name": "model", "batch_axis_name": rows}
-        results = [rows if options["reduction"] == "none" else ()]
+            options |= {"vocab_axis_name": "model"}
+            options |= {} if self.function == "log_probs" else {"batch_axis_name": rows}
+        results = [rows if self.reduction == "none" else (), *[rows] * self.entropy]
         results += [whole] * options.get("return_softmax", False)
         return checks.program(
             lambda x, labels, **traced: function(x, labels, **traced, **options),
@@ -106,13 +128,24 @@ class Dense:
 
     def reference(self, x, labels, **traced):
         options = {k: v for k, v in self.options.items() if not k.startswith(("return", "impl"))}
-        traced = {key: x if key == "mask" else oracle.wide(x) for key, x in traced.items()}
-        want = oracle.dense(x, labels, kind=self.kind, **traced, **options)
+        traced = {key: x if "mask" in key else oracle.wide(x) for key, x in traced.items()}
+        want = oracle.dense(
+            x, labels, kind=self.kind, **traced, **options | {"reduction": self.reduction}
+        )
+        if self.function == "log_probs":
+            return [-want.loss, *[want.entropy] * self.entropy], want
         return [want.loss, *[want.softmax] * self.options.get("return_softmax", False)], want
 
 
 @st.composite
-def dense_calls(draw, way="none", implementation=None, kinds=("logits",), indices=usually):
+def dense_calls(
+    draw,
+    way="none",
+    implementation=None,
+    kinds=("logits",),
+    indices=usually,
+    function="cross_entropy",
+):
     kind, split = draw(st.sampled_from(kinds)), draw(checks.splits(way))
     kernel = implementation == "mosaic_gpu"
     batch = draw(st.sampled_from([(5,), (3, 2), (1,), (2, 1, 3), (17,), ()]))
@@ -128,7 +161,7 @@ def dense_calls(draw, way="none", implementation=None, kinds=("logits",), indice
         "reduction": draw(st.sampled_from(["mean", "none", "sum"])),
         "return_metrics": draw(usually),
     }
-    if not kernel and not draw(indices):
+    if function == "cross_entropy" and not draw(indices):
         labels = draw(st.sampled_from(["float32", dtype]))
     else:
         labels = draw(st.sampled_from(["int32", "uint8", "int8", "int64"]))
@@ -139,8 +172,19 @@ def dense_calls(draw, way="none", implementation=None, kinds=("logits",), indice
         names += ["temperature", "z_loss"]
         options["softcap"] = draw(st.sampled_from([5.0, None, None, 30.0]))
         options["num_classes"] = columns - draw(st.sampled_from([columns // 3, 0, 0, columns - 1]))
-        options |= {"return_softmax": not draw(usually), "implementation": implementation}
-    traced = draw(checks.subsets(*names))
-    if kernel and "label_smoothing" in traced:
+        options |= {"return_softmax": not draw(usually)}
+    options["implementation"] = implementation
+    traced, class_mask = draw(checks.subsets(*names)), None
+    if kernel and ("label_smoothing" in traced or "float" in labels):
         traced = tuple(name for name in traced if name != "class_weights")
-    return Dense(kind, shape, dtype, labels, traced, options, split)
+    if kind == "logits" and not kernel and draw(usually):
+        class_mask = tuple(size if draw(usually) else 1 for size in shape)
+        class_mask = class_mask[draw(st.integers(0, len(shape))) :]
+    if function == "focal_loss":
+        traced = ("gamma", *(name for name in traced if name not in ("label_smoothing", "z_loss")))
+        del options["return_softmax"]
+    if function == "log_probs":
+        traced = tuple(name for name in traced if name in ("mask", "temperature"))
+        options = {k: v for k, v in options.items() if not k.startswith(("return", "reduction"))}
+        options["return_entropy"] = draw(usually)
+    return Dense(kind, shape, dtype, labels, traced, options, split, function, class_mask)

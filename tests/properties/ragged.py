@@ -37,7 +37,7 @@ class Ragged:
             "segment_ids": np.int32(ids),
             "mask": rng.random(size) < 0.8,
         }
-        others = {key: others[key] for key in self.given}
+        others = {key: others[key] for key in self.given if key in others}
         absent = (ids < 0) | (ids >= self.count) | ~others.get("mask", np.True_)
         absent = absent.reshape(-1, *[1] * (len(self.shape) - 1))
         x = rng.normal(size=self.shape) * rng.choice([2, 0.01, 8]) + rng.choice([0, 200])
@@ -46,9 +46,13 @@ class Ragged:
         if self.name == "segment_cross_entropy":
             labels = rng.random(self.shape) * (rng.random(self.shape) < 0.3)
             floats["labels"] = labels.astype(floats["x"].dtype)
+            if "weights" in self.given:
+                floats["weights"] = rng.uniform(0.1, 2, self.count).astype(floats["x"].dtype)
             shape = (self.count, *self.shape[1:]) * (self.options["reduction"] == "none")
             cotangent = np.float32(rng.normal(size=shape))
-        garbage = {key: checks.junk(rng, absent, self.shape) for key in floats}
+        garbage = {
+            key: checks.junk(rng, absent, self.shape) for key in sorted({*floats} - {"weights"})
+        }
         return Data(floats, others, (cotangent,), garbage)
 
     def _ids(self, lengths):
@@ -68,13 +72,17 @@ class Ragged:
             x64=self.dtype == "float64",
         )
 
-    def reference(self, x, labels=None, segment_ids=None, mask=True, lengths=None, offsets=None):
+    def reference(
+        self, x, labels=None, segment_ids=None, mask=True, lengths=None, offsets=None, weights=1.0
+    ):
         ids = segment_ids
         if ids is None:
             ids = self._ids(np.diff(offsets) if lengths is None else lengths)
         if labels is not None:
             how = self.options["reduction"]
-            return [oracle.segment_cross_entropy(x, labels, ids, self.count, mask, how)], None
+            return [
+                oracle.segment_cross_entropy(x, labels, ids, self.count, mask, how, weights)
+            ], None
         log_p = oracle.segment_log_softmax(x, ids, self.count, mask)
         return [log_p if "log" in self.name else np.exp(log_p)], None
 
@@ -86,12 +94,14 @@ def ragged_calls(draw, way="none", implementation=None):
     size = draw(st.sampled_from([1100, 1, 31, 32, 65, 4100]) | st.integers(1, 300)) * split.data
     if name == "sequence_softmax":
         given = (draw(st.sampled_from(["lengths", "offsets"])),)
-        options = {"implementation": implementation}
+        options = {}
     else:
         given = ("segment_ids", *draw(checks.subsets("mask")))
         options = {"indices_are_sorted": draw(usually)}
     if name == "segment_cross_entropy":
         options = {"reduction": draw(st.sampled_from(["mean", "none", "sum"]))}
+        given += draw(checks.subsets("weights"))
+    options["implementation"] = implementation
     shape = (size, *draw(st.sampled_from([(3,), (), (1,), (2, 2)])))
     dtype = draw(checks.dtypes.filter(lambda name: not kernel or name != "float64"))
     return Ragged(name, shape, draw(st.sampled_from([7, 1, 2, 40])), dtype, given, options, split)

@@ -20,20 +20,32 @@ LIKELIHOODS, WAYS = ("probs", "log_probs"), ("none", "arrays", "mesh", "shard_ma
 implementations = st.sampled_from([None, "xla", "autodiff"])
 
 
-def on_logits(way):
-    return implementations.flatmap(lambda name: dense_calls(way, name))
+def by_any(calls, *args, **options):
+    return implementations.flatmap(lambda name: calls(*args, name, **options))
+
+
+def on_any_mesh(**options):
+    ways = st.sampled_from(["shard_map", "arrays", "none"])
+    return ways.flatmap(lambda way: by_any(dense_calls, way, **options))
 
 
 CALLS = {
-    **{f"logits, {way}": on_logits(way) for way in WAYS},
+    **{f"logits, {way}": by_any(dense_calls, way) for way in WAYS},
+    **{name: on_any_mesh(function=name) for name in ("focal_loss", "log_probs")},
     **{f"head, {way}": head_calls(way) for way in WAYS[1:]},
     **{name: head_calls(names=(name,)) for name in NAMES},
-    **{f"likelihoods, {way}": dense_calls(way, kinds=LIKELIHOODS) for way in WAYS if way != "mesh"},
-    **{f"ragged, {way}": ragged_calls(way) for way in WAYS if way != "mesh"},
+    **{
+        f"likelihoods, {way}": by_any(dense_calls, way, kinds=LIKELIHOODS)
+        for way in WAYS
+        if way != "mesh"
+    },
+    **{f"ragged, {way}": by_any(ragged_calls, way) for way in WAYS if way != "mesh"},
+    "sweep, others": on_any_mesh(function="focal_loss") | on_any_mesh(function="log_probs"),
     "sweep": st.sampled_from(WAYS).flatmap(dense_calls) | dense_calls(kinds=LIKELIHOODS),
 }
 KERNEL_CALLS = {
     "kernel, logits": dense_calls(implementation="mosaic_gpu"),
+    "kernel, log_probs": dense_calls(implementation="mosaic_gpu", function="log_probs"),
     "kernel, ragged": ragged_calls(implementation="mosaic_gpu"),
     "kernel, head": head_calls(kernel=True),
 }
@@ -50,5 +62,5 @@ def test_drawn_calls(family):
             products = getattr(call, "product_bound", 0)
             checks.against_the_oracle(run(data), call.reference, data, bound, products)
 
-    with gpu_formulation() if family == "sweep" else contextlib.nullcontext():
+    with gpu_formulation() if family.startswith("sweep") else contextlib.nullcontext():
         check()

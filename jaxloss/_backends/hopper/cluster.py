@@ -17,9 +17,6 @@ from jaxlib.mlir.dialects import llvm
 
 from jaxloss._jax.mosaic import PART, block_index, is_interpreted
 
-# The 32-bit words that each block sends, in two stores of four.
-_WORDS = 8
-
 # Initialises this block's barrier, $0, and tells the cluster that it is ready.
 _OPEN = """{
 .reg .pred leads;
@@ -31,22 +28,31 @@ fence.mbarrier_init.release.cluster;
 barrier.cluster.arrive.relaxed.aligned;
 }"""
 
-# Thread n writes to block n, and then all threads wait for the words of every block. $0: the
-# barrier. $1: this block's slot. $2: the number of blocks. $3 to $10: the words.
 _STORE = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-_EXCHANGE = f"""{{
+
+
+def _exchange(words: int) -> str:
+    """Thread n writes to block n, and then all threads wait for the words of every block.
+
+    $0 is the barrier, $1 this block's slot and $2 the number of blocks. The words follow, and go in
+    stores of four.
+    """
+    stores = "\n".join(
+        f"@sends {_STORE} [slot+{4 * i}], {{${i + 3}, ${i + 4}, ${i + 5}, ${i + 6}}}, [signal];"
+        for i in range(0, words, 4)
+    )
+    return f"""{{
 .reg .pred leads, sends, done;
 .reg .b32 thread, bytes, slot, signal;
 barrier.cluster.wait.aligned;
 mov.u32 thread, %tid.x;
 setp.eq.u32 leads, thread, 0;
-mul.lo.u32 bytes, $2, {4 * _WORDS};
+mul.lo.u32 bytes, $2, {4 * words};
 @leads mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], bytes;
 setp.lt.u32 sends, thread, $2;
 @sends mapa.shared::cluster.u32 signal, $0, thread;
 @sends mapa.shared::cluster.u32 slot, $1, thread;
-@sends {_STORE} [slot], {{$3, $4, $5, $6}}, [signal];
-@sends {_STORE} [slot+16], {{$7, $8, $9, $10}}, [signal];
+{stores}
 waiting:
 mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], 0;
 @!done bra waiting;
@@ -63,14 +69,17 @@ class Post(NamedTuple):
     barrier: Any
 
 
-def allocate(clusters: int, parts: int) -> tuple[Any, Post | None]:
-    """The types of the extra result and the scratch that `gather` needs. Either may be None."""
+def allocate(clusters: int, parts: int, words: int) -> tuple[Any, Post | None]:
+    """The types of the extra result and the scratch that `gather` needs. Either may be None.
+
+    Each block can send up to `words` 32-bit scalars, which must be a multiple of 4.
+    """
     if parts == 1:
         return None, None
     if is_interpreted():
-        slots = jax.ShapeDtypeStruct((clusters, parts, _WORDS), jnp.int32)
+        slots = jax.ShapeDtypeStruct((clusters, parts, words), jnp.int32)
         return slots, Post(None, plgpu.ClusterBarrier(collective_axes=(PART,)))
-    return None, Post(plgpu.SMEM((parts, _WORDS), jnp.int32), plgpu.SMEM((2,), jnp.int32))
+    return None, Post(plgpu.SMEM((parts, words), jnp.int32), plgpu.SMEM((2,), jnp.int32))
 
 
 def prepare(post: Post | None) -> None:
@@ -80,17 +89,18 @@ def prepare(post: Post | None) -> None:
 
 
 def gather(tree: Any, result: Any, post: Post) -> list[Any]:
-    """Returns every block's `tree`, which holds at most `_WORDS` 32-bit scalars.
+    """Returns every block's `tree`, of 32-bit scalars.
 
     No block accesses another's memory after this, so each is free to exit.
     """
     leaves, structure = jax.tree.flatten(tree)
     words = [lax.bitcast_convert_type(x, jnp.int32) for x in leaves]
     slots = post.slots if result is None else result.at[block_index()]
-    own, parts = slots.at[lax.axis_index(PART)], slots.shape[0]
+    own, (parts, room) = slots.at[lax.axis_index(PART)], slots.shape
+    assert len(words) <= room
     if result is None:
-        filler = words[:1] * (_WORDS - len(words))
-        _ptx(_EXCHANGE, [post.barrier, own], [jnp.int32(parts), *words, *filler])
+        filler = words[:1] * (room - len(words))
+        _ptx(_exchange(room), [post.barrier, own], [jnp.int32(parts), *words, *filler])
     else:
         for i, word in enumerate(words):
             own[i] = word

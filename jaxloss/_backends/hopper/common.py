@@ -26,8 +26,9 @@ class Fallback(NamedTuple):
 
     run: Callable[..., Any]  # Takes the kernel's operands, and returns all its results.
     rank: int  # Of the first operand, without the axes of a `vmap`.
-    is_better: Callable[[str], bool]  # Given the `_jax.origin` of the first operand.
+    is_better: Callable[..., bool]  # Given the `_jax.origin` of each of the `large` operands.
     class_axis: int  # Of the first operand, from the end. The kernel cannot take it split.
+    large: int  # How many leading operands have the shape of the first.
 
 
 def on_cuda(

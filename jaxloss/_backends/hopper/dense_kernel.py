@@ -2,11 +2,13 @@
 
 In a first pass, each thread sums its own entries with its own running maximum as the shift. The
 threads and thread blocks of a row then merge their sums. For a gradient, each differentiates the
-row's loss and makes a second pass over its entries, which stay on chip if they fit.
+row's loss and makes a second pass over its entries, which stay on chip if they fit. Soft labels
+travel beside the logits, tile for tile.
 """
 
 import dataclasses
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,22 +26,25 @@ from jaxloss._backends.hopper.row_layouts import RowLayout
 from jaxloss._jax.inline import inlined
 from jaxloss._jax.mosaic import PART, full, launch, load, store, sync
 from jaxloss._jax.wanted import only
+from jaxloss._math.leader import with_leader
 from jaxloss._math.merge import ALONE, merge
-from jaxloss._math.stats import Form, RowStats
+from jaxloss._math.stats import Form
 from jaxloss._sharding.layout import pad_to
 
 
 class _Scratch(NamedTuple):
+    """What a thread block needs for one input."""
+
     tiling: Any
     stash: Any  # Shared memory for the whole tiles. If None, a second pass reads them again.
     arrival: Any  # The barrier that signals the end of the TMA copy into the stash.
-    post: Any
 
 
 def run(
-    form: Form, loss_vjp: LossVjp | None, wanted: Results, values: Array, rows: RowInputs
+    form: Form, loss_vjp: LossVjp | None, wanted: Results, inputs: Any, rows: RowInputs
 ) -> Results:
-    """The `wanted` results for logits whose classes lie on `form.axis`."""
+    """The `wanted` results for `inputs`: the logits, and the soft labels or None."""
+    values, soft = inputs
     axis, shape = form.axis, values.shape
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if 1 < inner < THREADS:
@@ -48,10 +53,11 @@ def run(
             return jnp.swapaxes(x, axis, -1) if x.ndim else x
 
         form = dataclasses.replace(form, axis=values.ndim - 1)
-        return jax.tree.map(swap, run(form, loss_vjp, wanted, *jax.tree.map(swap, (values, rows))))
+        return jax.tree.map(swap, run(form, loss_vjp, wanted, *jax.tree.map(swap, (inputs, rows))))
 
     second_pass = wanted.matrix is not None
-    tiling = tuning.choose((outer, shape[axis], inner), values.dtype, form, second_pass)
+    dtypes = [x.dtype for x in jax.tree.leaves(inputs)]
+    tiling = tuning.choose((outer, shape[axis], inner), dtypes, form, second_pass)
     per_row = (tiling.shape[0], *tiling.shape[2:])
 
     def flatten(x: Array, shape: tuple[int, ...]) -> Array:
@@ -60,32 +66,34 @@ def run(
         return pad_to(x.reshape(outer, *shape[1:]), 0, shape[0]) if x.ndim else x
 
     operands = (
-        flatten(values, tiling.shape).reshape(tiling.stored_shape),
+        [flatten(x, tiling.shape).reshape(tiling.stored_shape) for x in jax.tree.leaves(inputs)],
         jax.tree.map(lambda x: flatten(x, per_row), rows),
     )
     results = jax.tree.map(lambda x: jax.ShapeDtypeStruct(per_row, x.dtype), wanted)
     if second_pass:
         results = results._replace(matrix=jax.ShapeDtypeStruct(tiling.stored_shape, values.dtype))
-    slots, post = cluster.allocate(tiling.blocks, tiling.parts)
-    scratch = _Scratch(
-        tiling.scratch(),
-        plgpu.SMEM(tiling.stash_shape, values.dtype) if tiling.stashes else None,
-        plgpu.Barrier() if tiling.copies else None,
-        post,
-    )
+    slots, post = cluster.allocate(tiling.blocks, tiling.parts, 8 if soft is None else 16)
+    scratch = [
+        _Scratch(
+            tiling.scratch(dtype),
+            plgpu.SMEM(tiling.stash_shape, dtype) if tiling.stashes else None,
+            plgpu.Barrier() if tiling.copies else None,
+        )
+        for dtype in dtypes
+    ]
 
     found, _ = launch(
         partial(_body, tiling, form, loss_vjp, jax.tree.map(lambda x: x.dtype, rows)),
         operands,
         (results, slots),
-        scratch,
+        (scratch, post),
         name="sums_and_gradient" if second_pass else "sums",
         blocks=tiling.blocks,
         parts=tiling.parts,
     )
     gradient = found.matrix.reshape(tiling.shape)[:outer].reshape(shape) if second_pass else None
     return Results(
-        jax.tree.map(lambda x: x[:outer].reshape(rows.label.shape), found.rows), gradient
+        jax.tree.map(lambda x: x[:outer].reshape(rows.model.shape), found.rows), gradient
     )
 
 
@@ -146,13 +154,19 @@ def _body(
     form: Form,
     loss_vjp: LossVjp | None,
     types: RowInputs,
-    operands: tuple[Any, RowInputs],
+    operands: tuple[list[Any], RowInputs],
     results: tuple[Results, Any],
-    scratch: _Scratch,
+    scratches: tuple[list[_Scratch], Any],
 ) -> None:
-    (logits, row_refs), (out, slots) = operands, results
-    walk = _Walk(tiling, logits, scratch)
-    cluster.prepare(scratch.post)
+    (inputs, row_refs), (out, slots), (scratch, post) = operands, results, scratches
+    walks = [_Walk(tiling, *pair) for pair in zip(inputs, scratch, strict=True)]
+    walk, soft = walks[0], len(walks) > 1
+    cluster.prepare(post)
+
+    def read(tiles_of: Callable[[_Walk], list[Fragment]]) -> list[Fragment]:
+        """The tiles of logits, each with that of any soft labels."""
+        pairs = zip(*map(tiles_of, walks), strict=True)
+        return [x._replace(soft=others[0].values) if others else x for x, *others in pairs]
 
     def of_row(ref: Any, dtype: np.dtype) -> Array:
         x = load(ref.at[walk.place.rows], tiling.row_layout) if ref.shape else ref
@@ -162,30 +176,32 @@ def _body(
         return jax.tree.map(lambda x: tiling.spread(x) if jnp.ndim(x) else x, tree)
 
     rows = jax.tree.map(of_row, row_refs, types)
-    column, by_entry, edges = tiling.columns(), spread(rows._replace(others=None)), walk.edges()
-    target_logit = tiling.look_up(logits, walk.place, rows.label)
-    absorb = inlined(partial(partials.absorb, form))
+    column, by_entry = tiling.columns(), spread(rows._replace(others=None))
+    edges = read(_Walk.edges)
+    target_logit = None if soft else tiling.look_up(inputs[0], walk.place, rows.label)
+    absorb = inlined(partial(partials.absorb_soft if soft else partials.absorb, form))
 
-    def first_pass(number: Array, so_far: RowStats) -> RowStats:
-        return absorb(so_far, walk.step(number, again=False), column, by_entry)
+    def first_pass(number: Array, so_far: Any) -> Any:
+        return absorb(so_far, read(lambda x: x.step(number, again=False)), column, by_entry)
 
-    row = jax.tree.map(
-        lambda x: full(tiling.tile, x, tiling.layout),
-        partials.nothing(form, watch=target_logit is None),
-    )
-    if tiling.copies:
-        plgpu.barrier_wait(scratch.arrival)
+    start = partials.nothing_soft(form) if soft else partials.nothing(form, target_logit is None)
+    row = jax.tree.map(lambda x: full(tiling.tile, x, tiling.layout), start)
+    for each in scratch if tiling.copies else ():
+        plgpu.barrier_wait(each.arrival)
     if tiling.steps:
         row = lax.fori_loop(0, tiling.steps, first_pass, row)
-    if last := edges + walk.left_over():
+    if last := edges + read(_Walk.left_over):
         row = absorb(row, last, column, by_entry)
+    if soft:
+        row = inlined(partial(with_leader, form))(*row, by_entry.scale)
     row = inlined(partial(merge, tiling, steep=form.steep))([row], by_entry.scale)
     if tiling.parts > 1:
-        gathered = cluster.gather(row, slots, scratch.post)
+        gathered = cluster.gather(row, slots, post)
         row = inlined(partial(merge, ALONE, steep=form.steep))(gathered, rows.scale)
     if target_logit is not None:
         row = row._replace(target_logit=target_logit.astype(jnp.float32))
-    row = inlined(partial(partials.conclude, form))(row, rows.scale)
+    if not soft:
+        row = inlined(partial(partials.conclude, form))(row, rows.scale)
 
     @pl.when(tiling.parts == 1 or lax.axis_index(PART) == 0)
     def _() -> None:
@@ -205,7 +221,11 @@ def _body(
             walk.write(out.matrix, tile, differentiate(tile, *facts))
 
     # The second pass runs backwards, so that it starts with the tiles most likely still cached.
-    second_pass(edges + walk.left_over() if tiling.copies else last)
+    second_pass(edges + read(_Walk.left_over) if tiling.copies else last)
     if tiling.steps:
-        pl.loop(0, tiling.steps)(lambda n: second_pass(walk.step(tiling.steps - 1 - n, again=True)))
-    tiling.end(out.matrix, walk.place, scratch.tiling)
+
+        @pl.loop(0, tiling.steps)
+        def _(number: Array) -> None:
+            second_pass(read(lambda x: x.step(tiling.steps - 1 - number, again=True)))
+
+    tiling.end(out.matrix, walk.place, walk.scratch.tiling)

@@ -40,7 +40,7 @@ class RowLayout(Group):
     """The base class of the layouts. `shape` is that of the logits, and `tile` that of a tile."""
 
     shape: tuple[int, ...]
-    dtype: np.dtype
+    dtype: np.dtype  # That of the logits, or of the soft labels if it is narrower.
     tile: tuple[int, ...]
     vector: int
     step: int  # Tiles loaded before the first of them is used.
@@ -92,7 +92,7 @@ class RowLayout(Group):
         """The part of `ref` that the TMA copies into the stash."""
         return ref.at[place.rows]
 
-    def scratch(self) -> Any:
+    def scratch(self, dtype: np.dtype) -> Any:
         return None
 
     def place(self) -> Place:
@@ -155,8 +155,8 @@ class BlocksPerRow(RowLayout):
     def blocks(self) -> int:
         return self.shape[0]
 
-    def scratch(self) -> Any:
-        return plgpu.SMEM(self.tile, self.dtype) if self.skewed else None
+    def scratch(self, dtype: np.dtype) -> Any:
+        return plgpu.SMEM(self.tile, dtype) if self.skewed else None
 
     def place(self) -> Place:
         row, classes, width = block_index(), self.shape[1], self.width
@@ -287,8 +287,8 @@ class ThreadPerShortRow(ThreadPerRow):
     def layout(self) -> Any:
         return plgpu.Layout.TILED(plgpu.Tiling(((THREADS,), (32,), (1,))), (-3,), (-2,), -1)
 
-    def scratch(self) -> Any:
-        return plgpu.SMEM((self.tile[0], self.shape[1]), self.dtype)
+    def scratch(self, dtype: np.dtype) -> Any:
+        return plgpu.SMEM((self.tile[0], self.shape[1]), dtype)
 
     def _copy(self, source: Any, target: Any) -> None:
         most = VECTOR_BYTES // self.dtype.itemsize

@@ -31,56 +31,67 @@ _ENOUGH_BLOCKS = 4096
 
 
 def choose(
-    shape: tuple[int, int, int], dtype: np.dtype, form: Form, second_pass: bool
+    shape: tuple[int, int, int], dtypes: list[np.dtype], form: Form, second_pass: bool
 ) -> RowLayout:
-    """The layout for logits [A, classes, B], where B is 1 or at least `THREADS`."""
-    rows, classes, inner = shape
+    """The layout for logits [A, classes, B], where B is 1 or at least `THREADS`.
+
+    `dtypes` are those of the logits and of any soft labels.
+    """
+    (rows, classes, inner), dtype = shape, _narrowest(dtypes)
     if inner > 1:
         vector = 2 if inner % 2 == 0 and inner >= 8 * THREADS else 1
         tiling = ThreadPerRow(shape, dtype, (THREADS * vector,), vector, step=20)
-        return _with_stash(tiling, _USUAL_STASH) if second_pass else tiling
+        return _with_stash(tiling, dtypes, _USUAL_STASH) if second_pass else tiling
     if classes > _LONG_ROW:
-        return _long_rows(rows, classes, dtype, form, second_pass)
+        return _long_rows(rows, classes, dtypes, form, second_pass)
     if classes <= _SHORT_ROW and classes * dtype.itemsize % VECTOR_BYTES:
         return ThreadPerShortRow((max(rows, THREADS), classes), dtype, (THREADS,), 1, step=32)
-    return _medium_rows(rows, classes, dtype, second_pass)
+    return _medium_rows(rows, classes, dtypes, second_pass)
 
 
 def _long_rows(
-    rows: int, classes: int, dtype: np.dtype, form: Form, second_pass: bool
+    rows: int, classes: int, dtypes: list[np.dtype], form: Form, second_pass: bool
 ) -> RowLayout:
-    parts = min(_power_above(-(-classes * dtype.itemsize // _USUAL_STASH)), _MOST_PARTS)
+    dtype, row_bytes = _narrowest(dtypes), classes * sum(x.itemsize for x in dtypes)
+    parts = min(_power_above(-(-row_bytes // _USUAL_STASH)), _MOST_PARTS)
     if not second_pass:
         parts = min(parts, _power_above(-(-_ENOUGH_BLOCKS // rows)))
         return BlocksPerRow((rows, classes), dtype, (THREADS * 4,), 4, step=8, parts=parts)
     # Each entry of a vector has its own sums, so options that need more registers get short ones.
-    vector = (
-        4 if form.softcap or form.smooths or form.wants_argmax else VECTOR_BYTES // dtype.itemsize
-    )
+    short = form.softcap or form.smooths or form.wants_argmax or len(dtypes) > 1
+    vector = 4 if short else VECTOR_BYTES // dtype.itemsize
     tiling = BlocksPerRow((rows, classes), dtype, (THREADS * vector,), vector, step=4, parts=parts)
-    return _with_stash(tiling, _LARGEST_STASH, copies=True)
+    return _with_stash(tiling, dtypes, _LARGEST_STASH, copies=True)
 
 
-def _medium_rows(rows: int, classes: int, dtype: np.dtype, second_pass: bool) -> RowLayout:
-    most = VECTOR_BYTES // dtype.itemsize
+def _medium_rows(rows: int, classes: int, dtypes: list[np.dtype], second_pass: bool) -> RowLayout:
+    dtype = _narrowest(dtypes)
+    most = 4 if len(dtypes) > 1 else VECTOR_BYTES // dtype.itemsize
     vector = math.gcd(classes, most)
     # Enough lanes that each has at most 128 entries, and that together they read 64 adjacent bytes.
-    lanes = max(_power_above(-(-classes // 128)), 4 * most // vector)
+    lanes = max(_power_above(-(-classes * len(dtypes) // 128)), 64 // (vector * dtype.itemsize))
     lanes = min(lanes, 32, power_below(classes // vector))
     width = max(min(lanes * most, power_below(classes // 4)), lanes * vector)
     tile = (THREADS // lanes, width)
     # The TMA needs aligned rows, and Pallas needs a whole number of bytes for each thread.
-    copies = vector == most and tile[0] * classes * dtype.itemsize % THREADS == 0
+    row_bytes = classes * dtype.itemsize
+    copies = row_bytes % VECTOR_BYTES == 0 and tile[0] * row_bytes % THREADS == 0
     shape = (max(rows, tile[0]), classes)
-    tiling = LanesPerRow(shape, dtype, tile, vector, step=2 if copies else 4)
-    return _with_stash(tiling, _USUAL_STASH, copies) if second_pass or copies else tiling
+    tiling = LanesPerRow(shape, dtype, tile, vector, step=2 if copies and len(dtypes) == 1 else 4)
+    return _with_stash(tiling, dtypes, _USUAL_STASH, copies) if second_pass or copies else tiling
 
 
-def _with_stash(tiling: RowLayout, limit: int, copies: bool = False) -> RowLayout:
-    """`tiling` with a stash, if it needs one of at most `limit` bytes."""
+def _with_stash(
+    tiling: RowLayout, dtypes: list[np.dtype], limit: int, copies: bool = False
+) -> RowLayout:
+    """`tiling` with a stash for each input, if those are needed and fit in `limit` bytes."""
     stashing = dataclasses.replace(tiling, stashes=True, copies=copies)
-    size = math.prod(stashing.stash_shape) * tiling.dtype.itemsize
+    size = math.prod(stashing.stash_shape) * sum(x.itemsize for x in dtypes)
     return stashing if 0 < size <= limit else tiling
+
+
+def _narrowest(dtypes: list[np.dtype]) -> np.dtype:
+    return min(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def _power_above(n: int) -> int:

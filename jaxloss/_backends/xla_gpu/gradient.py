@@ -30,6 +30,7 @@ def gradient(parts: Parts, block: Block, row: RowStats, cotangent: Sums) -> Arra
         picked = keep(block.row_mask, picked)
         at_target = stats.through_score(picked, block.form, d_sums.shifted_target)
         return _in_slabs(_of_target, parts, block, row.target, at_target)
+    block = stats.without_ignored_labels(block)
     return _in_slabs(
         _of_any_logits, parts, block, row.target, masked_shift(block, row.shift), d_sums
     )

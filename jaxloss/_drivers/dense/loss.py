@@ -1,5 +1,6 @@
 """The jitted path of every loss over a dense class axis, on global arrays or on one shard."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,15 +9,18 @@ from jax import Array
 
 from jaxloss._backends import choice
 from jaxloss._backends.report import reporting_jit
+from jaxloss._drivers.dense.class_mask import read_class_mask, restricted
 from jaxloss._drivers.dense.shards import split_classes
 from jaxloss._drivers.rule import aligned, by_autodiff, summarise
 from jaxloss._drivers.stages import (
     canonicalise,
     describe_columns,
     finish,
+    log_prob,
     make_block,
     merge_shards,
     public,
+    row_entropy,
     weigh,
 )
 from jaxloss._jax.origin import INLINE
@@ -33,21 +37,25 @@ from jaxloss._sharding.axes import shard_start
 from jaxloss._sharding.layout import AnyMesh, mesh_of, on_mesh, place, shown_layout
 
 
-def loss_on_classes(inputs: Inputs) -> Any:
+def _jitted(function: Callable[[Inputs], Any]) -> Callable[[Inputs], Any]:
+    """`function` in a `jit`, which is inlined if the call may get the kernel.
+
+    Inside the caller's own function, the kernel's lowering can see how the logits are computed; see
+    `choice.leaves_to_xla`.
+    """
+    apart, inlined = reporting_jit()(function), reporting_jit(inline=INLINE)(function)
+    return lambda inputs: (inlined if choice.may_use_dense_kernel(inputs) else apart)(inputs)
+
+
+@_jitted
+def dense_loss(inputs: Inputs) -> Any:
     """The loss alone, or a tuple with the softmax and the metrics if they were asked for."""
     with on_mesh(_mesh(inputs)):
         given, targets, options = begin(inputs)
         axis, shards = options.form.axis, options.shards
         if not options.classes:
             return _without_classes(given.values, targets, options)
-        if options.implementation == "autodiff":
-            choice.report_autodiff(given)
-            block, row = by_autodiff(given)
-        else:
-            block, row = summarise(given, options.implementation, shards)
-        if options.vocab_axes:
-            first = shard_start(given.values.shape[axis], options.vocab_axes)
-            row = merge_shards(counted_from(first, row), options)
+        block, row = _of_whole_rows(given, options)
         result, softmax = finish(row, targets, options), None
         loss, metrics = reduce(result, row, targets, options)
         if row.has_nan is not None:
@@ -58,10 +66,29 @@ def loss_on_classes(inputs: Inputs) -> Any:
         return public(loss, softmax, metrics)
 
 
-dense_loss = reporting_jit()(loss_on_classes)
-# For a call that may get the kernel. Inside the caller's own function, its lowering can see how the
-# logits are computed; see `choice.leaves_to_xla`.
-inlined_loss = reporting_jit(inline=INLINE)(loss_on_classes)
+@_jitted
+def dense_log_probs(inputs: Inputs) -> Any:
+    """The labels' log-probabilities, in a tuple with the entropy if that was asked for."""
+    with on_mesh(_mesh(inputs)):
+        block, targets, options = begin(inputs)
+        _, row = _of_whole_rows(block, options)
+        result = finish(row, targets, options)
+        entropy = row_entropy(result, row, targets, options) if options.form.wants_entropy else None
+        found = public(log_prob(result, targets), entropy)
+        return jax.tree.map(lambda x: x.squeeze(options.form.axis), found)
+
+
+def _of_whole_rows(given: Block, options: Options) -> tuple[Block, RowStats]:
+    """The block from which to compute the softmax, and the statistics over all class shards."""
+    if options.implementation == "autodiff":
+        choice.report_autodiff(given)
+        block, row = by_autodiff(given)
+    else:
+        block, row = summarise(given, options.implementation, options.shards)
+    if options.vocab_axes:
+        first = shard_start(given.values.shape[options.form.axis], options.vocab_axes)
+        row = merge_shards(counted_from(first, row), options)
+    return block, row
 
 
 def _mesh(inputs: Inputs) -> AnyMesh:
@@ -72,9 +99,13 @@ def _mesh(inputs: Inputs) -> AnyMesh:
 def begin(inputs: Inputs) -> tuple[Block, Targets, Options]:
     """The steps before the statistics: canonicalises the inputs and builds their block."""
     values = place(inputs.values, shown_layout(inputs.values), _mesh(inputs))
-    dtype, axis = compute_type(values.dtype), inputs.options.form.axis
-    targets, class_weights, options = canonicalise(inputs._replace(values=values), dtype)
+    inputs, axis = inputs._replace(values=values), inputs.options.form.axis
+    own = None if inputs.class_mask is None else read_class_mask(inputs)
+    has_classes = None if own is None else own.size > 0
+    targets, class_weights, options = canonicalise(inputs, compute_type(values.dtype), has_classes)
     columns = describe_columns(stats.columns(values, axis), axis, class_weights, options)
+    if own is not None:
+        targets, columns = restricted(targets, own), columns._replace(class_mask=own.mask)
     return aligned(make_block(values, targets, columns, options)), targets, options
 
 

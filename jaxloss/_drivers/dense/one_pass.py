@@ -18,7 +18,7 @@ from jaxloss._backends import choice
 from jaxloss._backends.hopper import dense_call
 from jaxloss._backends.hopper.partials import RowInputs
 from jaxloss._drivers import rule
-from jaxloss._drivers.dense.loss import begin, dense_loss, inlined_loss, reduce
+from jaxloss._drivers.dense.loss import begin, dense_loss, reduce
 from jaxloss._drivers.dense.shards import count_parts
 from jaxloss._drivers.stages import finish, public, to_rows, weighted_loss
 from jaxloss._jax.borrow import borrow_derivative
@@ -47,15 +47,14 @@ class _Others(NamedTuple):
 
 def loss_on_logits(inputs: Inputs) -> Any:
     """`dense_loss`, with loss and gradient in one pass where the kernel can give that."""
-    if choice.uses_one_pass(inputs.values, inputs.options):
+    if choice.uses_one_pass(inputs):
         return _loss(refusing_forward_mode(inputs))
-    candidate = choice.may_use_dense_kernel(inputs.values, inputs.options)
-    return (inlined_loss if candidate else dense_loss)(inputs)
+    return dense_loss(inputs)
 
 
 @jax.custom_vjp
 def _loss(inputs: Inputs) -> Any:
-    return mapped_alike(inlined_loss(inputs), inputs)
+    return mapped_alike(dense_loss(inputs), inputs)
 
 
 def _forward(given: Any) -> tuple[Any, Any]:
@@ -79,7 +78,7 @@ def _backward(saved: Any, cotangents: Any) -> tuple[Inputs | None]:
 _loss.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=INLINE)  # As `inlined_loss` is.
+@functools.partial(jax.jit, static_argnums=1, inline=INLINE)  # As `dense_loss` is.
 def _measure(inputs: Inputs, with_gradient: bool) -> Any:
     with on_mesh(mesh_of(inputs)):
         block, targets, options = begin(inputs)
@@ -111,7 +110,8 @@ def _loss_vjp(shift: Array, sums: Sums, inputs: RowInputs) -> Sums:
     targets = Targets(None, None, inputs.row_mask, invalid, weights)
 
     def loss(sums: Sums) -> Array:
-        sums = sums._replace(target_mass=jnp.ones_like(shift) if mass is None else mass)
+        if sums.target_mass is None:
+            sums = sums._replace(target_mass=jnp.ones_like(shift) if mass is None else mass)
         row = RowStats(jax.tree.map(functools.partial(keep, inputs.row_mask), sums), shift)
         return weighted_loss(finish(row, targets, options), targets)
 

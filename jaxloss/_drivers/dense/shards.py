@@ -157,6 +157,8 @@ def _padded(block: Block, count: int, mesh: AnyMesh) -> Block:
     # Keep the per-class arrays replicated. If they were split, the compiler would split the
     # gradient of replicated logits too, and then gather it.
     tables = {"class_weights": block.class_weights, "class_mask": class_mask}
-    tables = jax.tree.map(lambda x: constrain(x, {axis: ()}, mesh), tables)
+    tables = jax.tree.map(
+        lambda x: constrain(x, {axis: ()}, mesh) if x.size == shape[axis] else x, tables
+    )
     wide = {"values": block.values, "soft": block.soft, **tables}
     return dataclasses.replace(block, **jax.tree.map(lambda x: pad_to(x, axis, count), wide))

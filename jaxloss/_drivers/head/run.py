@@ -21,10 +21,10 @@ from jaxloss._drivers.head.shards import on_shards
 from jaxloss._drivers.head.strips import Masks
 from jaxloss._drivers.head.tile import ByClass, ByToken, Extras, Operands, Shortcut
 from jaxloss._drivers.head.tiling import Sizes
-from jaxloss._drivers.stages import canonicalise, describe_columns, to_rows, within_range
+from jaxloss._drivers.stages import canonicalise, describe_columns, to_rows
 from jaxloss._jax.mapped import mapped_alike, vmap_axis_sizes
 from jaxloss._jax.target import warning_if_split
-from jaxloss._math.options import Inputs, Options
+from jaxloss._math.options import Inputs, Options, within_range
 from jaxloss._math.product import Matmuls
 from jaxloss._math.reduction import reduce_rows
 from jaxloss._math.stats import keep

@@ -1,0 +1,68 @@
+"""A class mask from the caller, with which each row has classes of its own."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxloss import _checks as checks
+from jaxloss._drivers.stages import describe_columns
+from jaxloss._jax.faults import reported
+from jaxloss._math import stats
+from jaxloss._math.options import Inputs
+from jaxloss._math.stats import keep
+from jaxloss._math.targets import Targets, for_each_row
+from jaxloss._sharding.axes import packed, vary_alike
+from jaxloss._sharding.layout import follow
+
+_AT_LABEL = np.uint32(2**31)  # A bit above any count of classes.
+
+
+class RowClasses(NamedTuple):
+    """`mask` covers this shard's columns. The others hold for whole rows, over all shards."""
+
+    mask: Array  # False in the padding too.
+    size: Array  # How many classes the row has.
+    has_label: Array | None  # The mask is true at the row's class index.
+    malformed: Array | None  # A floating mask holds a value other than 0 and 1.
+
+
+def read_class_mask(inputs: Inputs) -> RowClasses:
+    values, options, axis = inputs.values, inputs.options, inputs.options.form.axis
+    column, shape = stats.columns(values, axis), list(inputs.class_mask.shape)
+    shape[axis] = values.shape[axis]
+    given = follow(jnp.broadcast_to(inputs.class_mask, shape), values)
+    first, real, _ = describe_columns(column, axis, None, options)
+    mask = keep(real, given != 0, False)
+
+    # One sum gives two results, so that the mask is read once.
+    terms, indices = mask.astype(jnp.uint32), checks.is_integer(inputs.labels)
+    if indices:
+        label = checks.saturate(for_each_row(inputs.labels, values, axis), options.classes)
+        terms = jnp.where(column == label - first, terms * (_AT_LABEL + 1), terms)
+    floating = jnp.issubdtype(given.dtype, jnp.floating)
+
+    def add_up(x: Array) -> Array:
+        return for_each_row(x.sum(axis, jnp.uint32), values, axis)
+
+    sums = vary_alike(jax.tree.map(add_up, (terms, mask & (given != 1) if floating else None)))
+    total, malformed = packed(lax.psum, sums, options.vocab_axes)
+    return RowClasses(
+        mask,
+        total & (_AT_LABEL - 1),
+        total >= _AT_LABEL if indices else None,
+        malformed > 0 if malformed is not None else None,
+    )
+
+
+def restricted(targets: Targets, classes: RowClasses) -> Targets:
+    """`targets` with each row's class count, and invalid where the class mask makes them so."""
+    invalid = targets.invalid
+    if classes.malformed is not None:
+        invalid |= reported(targets.row_mask & classes.malformed, checks.MASK_VALUES["class_mask"])
+    if classes.has_label is not None:
+        excluded = targets.row_mask & ~invalid & ~classes.has_label
+        invalid |= reported(excluded, "{} labels are classes that class_mask leaves out")
+    return targets._replace(invalid=invalid, classes=jnp.maximum(classes.size, 1))

@@ -26,19 +26,20 @@ def challenge(leader: Leader, block: Block, column: Array) -> tuple[Leader, Bloc
     """The winners and the losers, entry by entry. The block is `widened` and has no weights."""
     assert block.soft is not None and block.class_weights is None
     logit, soft = keep(block.class_mask, block.values, -jnp.inf), keep(block.class_mask, block.soft)
-    wins = logit > leader.logit
-    choose: Any = functools.partial(jnp.where, wins)
+    stays = ~(logit > leader.logit)
+    # The leader comes first, as Mosaic makes an integer unsigned if a select begins with a scalar.
+    choose: Any = functools.partial(jnp.where, stays)
     class_mask = None  # An absent entry is a logit of -inf with no label, which adds nothing...
     if block.form.softcap is not None or block.form.smooths:  # ...except in these two cases.
-        class_mask = ~wins | (leader.logit > -jnp.inf)
+        class_mask = stays | (leader.logit > -jnp.inf)
         class_mask = class_mask if block.class_mask is None else class_mask & block.class_mask
     losers = dataclasses.replace(
         block,
-        values=choose(leader.logit, logit),
-        soft=choose(leader.soft, soft),
+        values=choose(logit, leader.logit),
+        soft=choose(soft, leader.soft),
         class_mask=class_mask,
     )
-    return jax.tree.map(choose, Leader(logit, soft, column), leader), losers
+    return jax.tree.map(choose, leader, Leader(logit, soft, column)), losers
 
 
 def with_leader(form: Form, row: RowStats, leader: Leader, scale: Array | None) -> RowStats:

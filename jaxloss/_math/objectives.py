@@ -47,7 +47,9 @@ def objective(
         if sums.sum_exp_others is not None:
             all_masked = (sums.sum_exp_others == 0) & (shifted_target == -jnp.inf)
             log_total, target_nll = _normalise(
-                jnp.where(all_masked, 0, shifted_target), sums.sum_exp_others
+                jnp.where(all_masked, 0, shifted_target),
+                sums.sum_exp_others,
+                soft=sums.soft_sum is not None,
             )
         nll, mass = times(sums.target_mass, target_nll), sums.target_mass
     if sums.soft_sum is not None and sums.mass is not None:
@@ -91,13 +93,18 @@ def focal(gamma: Array, log_prob: Array) -> Array:
     return poison(times(power, 0 - log_prob), jnp.isnan(gamma))  # 1**NaN would be 1.
 
 
-def _normalise(shifted_target: Array, sum_exp_others: Array) -> tuple[Array, Array]:
+def _normalise(shifted_target: Array, sum_exp_others: Array, soft: bool) -> tuple[Array, Array]:
     """`L` of `_math.stats`, and `L - shifted_target`: the target's negative log-probability.
 
     If the target is near the top, its term is factored out of the logarithm. Subtracting it
     afterwards would cancel every digit of a loss below 1e-7, and of its gradient.
+
+    Factoring gives `p` as `1 - (1 - p)` in the derivative. A class index subtracts 1 from that in
+    any case, but a `soft` label may be as small as `p`, so there the target must also dominate.
     """
     near = shifted_target > _NEAR
+    if soft:
+        near &= sum_exp_others < 1
     anchor, below = jnp.where(near, shifted_target, 0), jnp.where(near, 0, shifted_target)
     log_excess = jnp.log1p(sum_exp_others * jnp.exp(-anchor) + jnp.expm1(below))
     return log_excess + anchor, log_excess - below

@@ -48,6 +48,15 @@ def test_every_tiling_lowers(name):
     )
 
 
+@pytest.mark.parametrize("name", SHAPES | LARGE_SHAPES)
+def test_every_tiling_lowers_with_soft_labels(name):
+    def loss(x, soft):
+        return jaxloss.cross_entropy(x, soft, axis=1, return_metrics=True, **OPTIONS, **KERNEL)
+
+    x = jax.ShapeDtypeStruct(*(SHAPES | LARGE_SHAPES)[name])
+    assert "mosaic_gpu" in lowered(jax.value_and_grad(loss, has_aux=True), x, x)
+
+
 @pytest.mark.usefixtures("pretend_gpu")
 @pytest.mark.parametrize(("size", "calls"), [(2**25, 5), (1000, 0)])
 def test_sequence_softmax_lowers(size, calls):

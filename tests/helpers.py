@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
+from jaxloss._backends import choice
 
 INF, NAN = np.inf, np.nan
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -140,7 +141,19 @@ def every_option(batch, width, classes=None):
 def gpu_formulation():
     """Makes the CPU run the formulation that CUDA gets."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
+        patch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, **_: cuda(*args))
+        patch.setattr(choice, "_FEWEST_FOR_GPU", 0)
+        patch.setattr(choice, "_FEWEST_IN_SLABS", INF)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
+def cpu_slabs():
+    """Gives small arrays the formulation that large ones get on a CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "_FEWEST_IN_SLABS", 1)
         jax.clear_caches()
         yield
     jax.clear_caches()

@@ -42,6 +42,8 @@ _FEWEST_ENTRIES = 2**24  # Below this a kernel saves microseconds, and takes sec
 _FEWEST_ROWS, _MOST_INNER_CLASSES = 64, 256
 _FEWEST_TOKENS, _FEWEST_CLASSES = 512, 1024
 _FEWEST_EXPORTED = 2**25  # From this many logits, a CPU takes longer to run than to trace twice.
+_FEWEST_FOR_GPU = 2**22  # On a GPU, a smaller block takes microseconds in any formulation.
+_FEWEST_IN_SLABS = 2**17  # A smaller temporary stays in a CPU's cache.
 _NARROWEST_PART = 64
 # The origins of logits that lie in memory, whatever reads them.
 _IN_MEMORY = (ARGUMENT, "dot_general", "convolution", "custom_call", "optimization_barrier")
@@ -60,7 +62,7 @@ _ONE_PASS_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.SOFT_LABELS
 _BY_CLASS = Want.WEIGHTED_SMOOTHING | Want.WEIGHTED_SOFT_LABELS
 # Off the label, the gradient must be the exponential times one factor for each row.
 _SCALED_EXP = _ALL_CAN | Want.FORMULA
-_XLA_GPU = _DENSE_KERNEL | _HEAD_KERNEL | _BY_CLASS | Want.CLASS_MASK
+_XLA = _DENSE_KERNEL | _HEAD_KERNEL | _BY_CLASS | Want.CLASS_MASK
 
 _REFUSALS = {
     Want.SOFT_LABELS: "takes class indices, not soft labels",
@@ -142,6 +144,28 @@ def uses_dense_kernel(implementation: str | None, block: Block) -> bool:
     return not reason
 
 
+def is_for_cpu(x: Any) -> bool:
+    """Whether neither this process nor the mesh of `x` has an accelerator."""
+    return not shown_accelerator(mesh_of(x)) and jax.default_backend() == "cpu"
+
+
+def traces_for_gpu(block: Block) -> bool:
+    """Whether to trace XLA's GPU formulation. On a CPU, that serves only an exported program."""
+    size = block.values.size
+    return not is_for_cpu(block.values) or not isinstance(size, int) or size >= _FEWEST_FOR_GPU
+
+
+def uses_cpu_formulation(block: Block, parts: Parts) -> bool:
+    """Whether `xla_cpu` gives the statistics and their gradient, if the program is for a CPU."""
+    able = block.form.kind == "logits" and not _lacks(_XLA, block.form.wants)
+    return able and parts == 1 and is_for_cpu(block.values)
+
+
+def is_large_for_cpu(x: Any) -> bool:
+    """Whether `x` is on a CPU, and large enough for the extra steps of `xla_cpu` to pay."""
+    return isinstance(x.size, int) and x.size >= _FEWEST_IN_SLABS and is_for_cpu(x)
+
+
 def uses_sweep(block: Block, parts: Parts) -> bool:
     """Whether XLA on a GPU finds the statistics in one read, in `parts` runs of classes.
 
@@ -149,7 +173,7 @@ def uses_sweep(block: Block, parts: Parts) -> bool:
     look up a label in runs that an Explicit axis splits.
     """
     form, values = block.form, block.values
-    if form.kind != "logits" or parts is None or _lacks(_XLA_GPU, form.wants):
+    if form.kind != "logits" or parts is None or _lacks(_XLA, form.wants):
         return False
     if parts != 1 and shown_layout(values)[form.axis]:
         return False
@@ -163,7 +187,7 @@ def uses_written_gradient(block: Block, parts: Parts) -> bool:
     Sums over all probabilities are left to autodiff, where XLA fuses the loss and its gradient.
     """
     looked_up = parts == 1 and block.soft is None and not block.form.smooths
-    return (block.form.kind == "logits" or looked_up) and not _lacks(_XLA_GPU, block.form.wants)
+    return (block.form.kind == "logits" or looked_up) and not _lacks(_XLA, block.form.wants)
 
 
 def uses_sequence_kernel(implementation: str | None, x: Any, axes: Axes) -> bool:
@@ -217,9 +241,7 @@ def choose_for_head(
         slower = f"is slower below {_FEWEST_TOKENS} tokens or {_FEWEST_CLASSES} classes"
     reason = _kernel_declines(options.implementation, hidden, tokens * classes, cannot, slower)
 
-    on_cpu = (
-        bool(reason) and not shown_accelerator(mesh_of(hidden)) and jax.default_backend() == "cpu"
-    )
+    on_cpu = bool(reason) and is_for_cpu(hidden)
 
     def on(kernel: bool, schedule: str, on_cpu: bool = on_cpu) -> HeadChoice:
         # Without a soft-cap, the kernel's matmuls can add smoothing's part of the gradient.

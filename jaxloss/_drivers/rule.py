@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends import choice
+from jaxloss._backends import choice, xla_cpu
 from jaxloss._backends.hopper import dense_call
 from jaxloss._backends.xla_gpu import gradient, sweep
 from jaxloss._drivers.dense.shards import count_parts, measure, measure_parts, shown_shards
@@ -49,10 +49,10 @@ def summarise(
     """
     # XLA rejects a `shard_map` whose operands are all empty.
     shards = None if block.values.size == 0 else shards or shown_shards(block)
-    parts = count_parts(block, shards)
+    parts = count_parts(block.values, block.form.axis, shards)
 
     def on_shard(shard: Block) -> RowStats:
-        own = parts if shards is None else count_parts(shard)
+        own = parts if shards is None else count_parts(shard.values, shard.form.axis)
         if choice.uses_dense_kernel(implementation, shard):
             return dense_call.measure(implementation, shard, own, in_xla)[0]
         return in_xla(own, shard)
@@ -108,10 +108,20 @@ def _with_ignored_rows(route: Route, block: Block) -> tuple[Block, RowStats]:
     return block, row._replace(sums=sums, shift=shift, has_nan=has_nan)
 
 
-def _by_platform(on_gpu: Any, portable: Callable[..., Any], *args: Any) -> Any:
-    if on_gpu is None:
-        return portable(*args)
-    return lax.platform_dependent(*args, cuda=on_gpu, default=portable)
+def _by_platform(portable: Callable[..., Any], block: Block, *args: Any, **routes: Any) -> Any:
+    """Calls the route of the program's platform, where `routes` has one that is not None."""
+    if not choice.traces_for_gpu(block):
+        return (routes["cpu"] or portable)(block, *args)
+    routes = {platform: route for platform, route in routes.items() if route is not None}
+    if not routes:
+        return portable(block, *args)
+    return lax.platform_dependent(block, *args, default=portable, **routes)
+
+
+def _on_cpu(function: Callable[..., Any], parts: Parts, block: Block) -> Callable[..., Any] | None:
+    if not choice.uses_cpu_formulation(block, parts):
+        return None
+    return functools.partial(function, choice.is_large_for_cpu(block.values))
 
 
 def in_xla(parts: Parts, block: Block) -> RowStats:
@@ -119,14 +129,12 @@ def in_xla(parts: Parts, block: Block) -> RowStats:
     if choice.uses_sweep(block, parts):
         assert parts is not None
         on_gpu = sweep.sweep if parts == 1 else functools.partial(measure_parts, sweep.sweep, parts)
-    return _by_platform(on_gpu, functools.partial(_two_passes, parts), block)
+    on_cpu = _on_cpu(xla_cpu.measure, parts, block)
+    return _by_platform(functools.partial(_two_passes, parts), block, cuda=on_gpu, cpu=on_cpu)
 
 
 def _two_passes(parts: Parts, block: Block) -> RowStats:
-    """Finds the maximum, then the sums.
-
-    On a CPU, XLA reuses these exponentials for the gradient, in place.
-    """
+    """Finds the maximum, then the sums."""
     row = stats.find_shift(block)
     return row.with_sums(_definition(parts, row, block))
 
@@ -155,9 +163,18 @@ def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, N
     written = choice.uses_written_gradient(block, parts)
     on_gpu = functools.partial(gradient.gradient, parts) if written else None
     portable = functools.partial(_values_gradient, parts)
-    values = _by_platform(on_gpu, portable, block, row, cotangent)
-    others = _pull_back(parts, block, row, cotangent)
+    on_cpu = _on_cpu(functools.partial(_cpu_gradient, portable), parts, block)
+    values = _by_platform(portable, block, row, cotangent, cuda=on_gpu, cpu=on_cpu)
+    if block.soft is None and block.class_weights is None and block.scale is None:
+        others = jax.tree.map(lambda _: None, block)  # Nothing else has a gradient.
+    else:
+        others = _pull_back(parts, block, row, cotangent)
     return dataclasses.replace(others, values=values), None, None
+
+
+def _cpu_gradient(portable: Callable[..., Array], large: bool, *args: Any) -> Array:
+    """A second derivative goes through `portable`, which keeps ignored rows out of it."""
+    return borrow_derivative(xla_cpu.gradient(large, *lax.stop_gradient(args)), portable, *args)
 
 
 def _pull_back(parts: Parts, block: Block, row: RowStats, cotangent: Sums) -> Block:

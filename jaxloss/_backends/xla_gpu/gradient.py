@@ -74,8 +74,18 @@ def _of_any_logits(block: Block, column: Array, target: Array, shift: Array, d_s
     return d_logits(scrubbed, column, target, shift, d_sums).astype(block.values.dtype)
 
 
-def d_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: Any) -> Array:
-    """The gradient in the logits, in the compute type. It is valid in the rows that count."""
+def d_logits(
+    block: Block,
+    column: Array,
+    target: Array,
+    shift: Array,
+    d_sums: Any,
+    exponentials: Array | None = None,
+) -> Array:
+    """The gradient in the logits, in the compute type. It is valid in the rows that count.
+
+    `exponentials` are the terms of `sum_exp_others`, if the caller still has them.
+    """
     form, wide = block.form, stats.widened(block)
     scores, pull_back = jax.vjp(lambda x: stats.score(x, form), wide.values)
     distance = stats.distance_from(shift, scores, block.scale, form.steep)
@@ -84,7 +94,7 @@ def d_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: A
     factor = d_sums.sum_exp_others
     if d_sums.entropy_sum is not None:
         factor += d_sums.entropy_sum * (1 + stats.finite(power))
-    result = factor * jnp.exp(power)
+    result = factor * (jnp.exp(power) if exponentials is None else exponentials)
     if wide.soft is not None:
         result += d_sums.soft_sum * weights * keep(block.class_mask, wide.soft)
     result = jnp.where(column == target, d_sums.shifted_target, result)

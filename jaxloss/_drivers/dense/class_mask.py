@@ -8,6 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss import _checks as checks
+from jaxloss._backends import choice, xla_cpu
+from jaxloss._drivers.dense.shards import count_parts
 from jaxloss._drivers.stages import describe_columns
 from jaxloss._jax.faults import reported
 from jaxloss._math import stats
@@ -45,7 +47,10 @@ def read_class_mask(inputs: Inputs) -> RowClasses:
     floating = jnp.issubdtype(given.dtype, jnp.floating)
 
     def add_up(x: Array) -> Array:
-        return for_each_row(x.sum(axis, jnp.uint32), values, axis)
+        x = x.astype(jnp.uint32)
+        in_slabs = choice.is_large_for_cpu(x) and count_parts(values, axis) == 1
+        total = xla_cpu.sum_in_slabs(x, axis) if in_slabs else x.sum(axis, jnp.uint32)
+        return for_each_row(total, values, axis)
 
     sums = vary_alike(jax.tree.map(add_up, (terms, mask & (given != 1) if floating else None)))
     total, malformed = packed(lax.psum, sums, options.vocab_axes)

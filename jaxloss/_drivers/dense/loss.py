@@ -56,11 +56,13 @@ def dense_loss(inputs: Inputs) -> Any:
         if not options.classes:
             return _without_classes(given.values, targets, options)
         block, row = _of_whole_rows(given, options)
-        result, softmax = finish(row, targets, options), None
-        loss, metrics = reduce(result, row, targets, options)
+        (result, loss, metrics), softmax = conclude(row, targets, options), None
         if row.has_nan is not None:
-            defined = (targets.row_mask | ~row.has_nan) & ~result.all_masked
-            softmax = _softmax(block, row.shift, result.log_total, defined)
+            all_masked, log_total = (
+                jnp.expand_dims(x, axis) for x in (result.all_masked, result.log_total)
+            )
+            defined = (targets.row_mask | ~row.has_nan) & ~all_masked
+            softmax = _softmax(block, row.shift, log_total, defined)
             softmax = softmax.astype(given.values.dtype)
             softmax = softmax if shards is None else split_classes(softmax, axis, shards)
         return public(loss, softmax, metrics)
@@ -71,11 +73,10 @@ def dense_log_probs(inputs: Inputs) -> Any:
     """The labels' log-probabilities, in a tuple with the entropy if that was asked for."""
     with on_mesh(_mesh(inputs)):
         block, targets, options = begin(inputs)
-        _, row = _of_whole_rows(block, options)
+        row, targets = _squeezed(_of_whole_rows(block, options)[1], targets, options)
         result = finish(row, targets, options)
         entropy = row_entropy(result, row, targets, options) if options.form.wants_entropy else None
-        found = public(log_prob(result, targets), entropy)
-        return jax.tree.map(lambda x: x.squeeze(options.form.axis), found)
+        return public(log_prob(result, targets), entropy)
 
 
 def _of_whole_rows(given: Block, options: Options) -> tuple[Block, RowStats]:
@@ -109,12 +110,24 @@ def begin(inputs: Inputs) -> tuple[Block, Targets, Options]:
     return aligned(make_block(values, targets, columns, options)), targets, options
 
 
-def reduce(
+def conclude(
+    row: RowStats, targets: Targets, options: Options
+) -> tuple[Objective, Array, Metrics | None]:
+    """The steps after the statistics: each row's loss, the one that was asked for, and metrics."""
+    row, targets = _squeezed(row, targets, options)
+    result = finish(row, targets, options)
+    return result, *_reduce(result, row, targets, options)
+
+
+def _squeezed(row: RowStats, targets: Targets, options: Options) -> tuple[RowStats, Targets]:
+    """Both without the class axis. A CPU does not vectorise a loop whose last axis has size 1."""
+    return jax.tree.map(lambda x: x.squeeze(options.form.axis), (row, targets._replace(soft=None)))
+
+
+def _reduce(
     result: Objective, row: RowStats, targets: Targets, options: Options
 ) -> tuple[Array, Metrics | None]:
-    """The last step: from the loss of each row to the loss that was asked for, and the metrics."""
     rows = weigh(result, row, targets, options)
-    rows = jax.tree.map(lambda x: x.squeeze(options.form.axis), rows)
     return reduce_rows(rows, options.reduction, options.normalizer, options.batch_axes)
 
 
@@ -130,9 +143,10 @@ def _softmax(block: Block, shift: Array, log_total: Array, defined: Array) -> Ar
 def _without_classes(values: Array, targets: Targets, options: Options) -> Any:
     """The result for soft labels over zero classes, where every sum is empty."""
     zero = values.sum(options.form.axis, dtype=compute_type(values.dtype), keepdims=True)
-    result = Objective(zero, zero, zero, zero, zero != 0, zero != 0)
     nowhere = stats.Argmax(zero, jnp.full_like(zero, -1, jnp.int32))
     row = RowStats(Sums(), zero, argmax=nowhere if Want.ARGMAX in options.wants else None)
-    targets = targets._replace(label=jnp.zeros_like(nowhere.column))
-    loss, metrics = reduce(result, row, targets, options)
+    row, targets = _squeezed(row, targets._replace(label=jnp.zeros_like(nowhere.column)), options)
+    zero = row.shift
+    result = Objective(zero, zero, zero, zero, zero != 0, zero != 0)
+    loss, metrics = _reduce(result, row, targets, options)
     return public(loss, values if Want.SOFTMAX in options.wants else None, metrics)

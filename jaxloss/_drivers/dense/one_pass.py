@@ -18,7 +18,7 @@ from jaxloss._backends import choice
 from jaxloss._backends.hopper import dense_call
 from jaxloss._backends.hopper.partials import RowInputs
 from jaxloss._drivers import rule
-from jaxloss._drivers.dense.loss import begin, dense_loss, reduce
+from jaxloss._drivers.dense.loss import begin, conclude, dense_loss
 from jaxloss._drivers.dense.shards import count_parts
 from jaxloss._drivers.stages import finish, public, to_rows, weighted_loss
 from jaxloss._jax.borrow import borrow_derivative
@@ -83,12 +83,12 @@ def _measure(inputs: Inputs, with_gradient: bool) -> Any:
     with on_mesh(mesh_of(inputs)):
         block, targets, options = begin(inputs)
         frozen, others = lax.stop_gradient((block, _others(block, targets, options)))
-        parts = count_parts(block)
+        parts = count_parts(block.values, block.form.axis)
         row, early = dense_call.measure(
             options.implementation, frozen, parts, rule.in_xla, _loss_vjp, others
         )
         attached = rule.attach(block, row, parts)
-        result = reduce(finish(attached, targets, options), attached, targets, options)
+        _, *result = conclude(attached, targets, options)
         return public(*result), row, early if with_gradient else None
 
 
@@ -124,8 +124,8 @@ def _pull_back(
 ) -> Inputs:
     def loss(wanted: Inputs) -> Array:
         block, targets, options = begin(filled(wanted, inputs))
-        attached = rule.with_rule(count_parts(block), block, row)
-        return reduce(finish(attached, targets, options), attached, targets, options)[0]
+        attached = rule.with_rule(count_parts(block.values, block.form.axis), block, row)
+        return conclude(attached, targets, options)[1]
 
     with on_mesh(mesh_of(inputs)):
         (gradient,) = jax.vjp(loss, wanted)[1](cotangent)

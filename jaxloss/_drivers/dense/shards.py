@@ -52,9 +52,8 @@ def split_classes(x: Array, axis: int, shards: Shards) -> Array:
     return place(x, (*shown[:axis], vocab_axes, *shown[axis + 1 :]), mesh)
 
 
-def count_parts(block: Block, shards: Shards | None = None) -> Parts:
+def count_parts(x: Array, axis: int, shards: Shards | None = None) -> Parts:
     """A number of equal ranges of classes that no sharding can cut, or None. See `Parts`."""
-    x, axis = block.values, block.form.axis
     shards = shards or Shards(mesh_of(x), shown_layout(x))
     auto = axes_of(shards.mesh, AxisType.Auto)
     spoken_for = tuple(name for axes in shards.layout for name in axes if name in auto)

@@ -1,0 +1,100 @@
+"""A block's statistics and their gradient, laid out for XLA's CPU back end.
+
+XLA hands a reduction to a library, and first writes its operand to memory. For the exponentials
+that is free: they go into the gradient's buffer, and the gradient scales them in place. Any other
+sum would hold a temporary of the logits' size. So in a `large` block its terms are first added up
+across a few slabs of classes, in the loop that computes them.
+
+No loop over the logits selects by the row mask, as that keeps LLVM from vectorising short rows.
+Ignored rows are computed like all others, and their results are dropped.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._backends.xla_gpu.gradient import d_logits, masked_cotangent, masked_shift
+from jaxloss._math import stats
+from jaxloss._math.stats import Argmax, Block, RowStats, Sums, keep
+
+_SLABS = 8  # XLA stops fusing an operand that is sliced much more often.
+
+
+def _in_slabs(join: Callable[..., Array], reduce: Callable[..., Array], x: Any, axis: int) -> Array:
+    size = x.shape[axis]
+    width = size // _SLABS
+    if not width:
+        return reduce(x, axis, keepdims=True)
+    slabs = [lax.slice_in_dim(x, i * width, (i + 1) * width, axis=axis) for i in range(_SLABS)]
+    joined = functools.reduce(join, slabs)
+    # The library has no select. Without one it would take the joins too, and each slab be stored.
+    result = reduce(keep(joined != 0, joined), axis, keepdims=True)
+    rest = lax.slice_in_dim(x, _SLABS * width, size, axis=axis)
+    return join(result, reduce(rest, axis, keepdims=True)) if size % _SLABS else result
+
+
+sum_in_slabs = functools.partial(
+    _in_slabs, lax.add, functools.partial(jnp.sum, promote_integers=False)
+)
+
+
+def _columns(large: bool, block: Block) -> Array:
+    """The column numbers, stored if `large`, since within a loop XLA would count in 64 bits.
+
+    XLA stores the result of a division, instead of repeating it for each entry that it is broadcast
+    to. Up to JAX 0.10, a barrier alone does not have that effect.
+    """
+    column = stats.columns(block.values, block.form.axis)
+    return lax.div(column, lax.optimization_barrier(jnp.int32(1))) if large else column
+
+
+def _find_argmax(x: Array, block: Block) -> Argmax:
+    """Two reductions, since the single one of `lax.argmax` is not vectorised."""
+    x, axis = keep(block.class_mask, x, -jnp.inf), block.form.axis
+    largest = x.max(axis, keepdims=True)
+    columns = jnp.where(x < largest, x.shape[axis], _columns(True, block))
+    return Argmax(largest.astype(block.dtype), _in_slabs(lax.min, jnp.min, columns, axis))
+
+
+def _terms(large: bool, block: Block, row: RowStats) -> Any:
+    every_row = dataclasses.replace(stats.widened(block), row_mask=None)
+    return stats.class_terms(every_row, _columns(large, block), row.target, row.shift)
+
+
+def measure(large: bool, block: Block) -> RowStats:
+    """The statistics of a block of logits whose classes lie on one device."""
+    row = stats.find_shift(block, _find_argmax if large else stats.find_argmax)
+    terms, axis = _terms(large, block, row), block.form.axis
+    whole = functools.partial(jnp.sum, axis=axis, keepdims=True)
+    total = functools.partial(sum_in_slabs, axis=axis) if large else whole
+    sums = jax.tree.map(total, terms._replace(sum_exp_others=None))
+    row = row.with_sums(sums._replace(sum_exp_others=whole(terms.sum_exp_others)))
+    return row.with_sums(stats.with_target(stats.widened(block), row, masked=False))
+
+
+def gradient(large: bool, block: Block, row: RowStats, cotangent: Sums) -> Array:
+    """The gradient in the logits. Ignored rows get finite terms, and a cotangent of 0 on them."""
+    d_sums, x = masked_cotangent(block, cotangent), stats.widened(block).values
+    if large and block.row_mask is not None:  # This changes no value, but see `_columns`.
+        divisor = keep(block.row_mask, jnp.ones_like(row.shift), 2)
+        d_sums = jax.tree.map(lambda x: x / divisor, d_sums)
+    exponentials = None
+    if block.form.softcap is None:
+        exponentials = _terms(large, block, row).sum_exp_others
+        exponentials = keep(exponentials < jnp.inf, exponentials)
+        usable = x < jnp.inf
+    else:  # Its slope would need a second buffer, so the exponentials are computed again.
+        usable = ~jnp.isnan(x)
+    # The replacement is 0 in an ignored row, and NaN in one that counts. Since it comes from the
+    # sums, XLA cannot start on the gradient while the exponentials still hold its buffer.
+    x = jnp.where(keep(block.class_mask, usable, False), x, d_sums.sum_exp_others * 0)
+    scrubbed = dataclasses.replace(stats.without_ignored_labels(block), values=x)
+    column, shift = _columns(large, block), masked_shift(block, row.shift)
+    assert row.target is not None
+    result = d_logits(scrubbed, column, row.target, shift, d_sums, exponentials)
+    return result.astype(block.values.dtype)

@@ -10,22 +10,45 @@ import pytest
 
 from tests.helpers import PUBLIC_MODULES
 
-pytestmark = pytest.mark.every_jax
-
 ROOT = Path(__file__).parent.parent
+
+
+def code(text):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+def sections(page):
+    """The code under each heading, after the code that comes before the first."""
+    setup, *others = (ROOT / page).read_text("utf-8").split("\n## ")
+    return {section.partition("\n")[0]: code(setup + section) for section in others}
+
+
 EXAMPLES = {
-    page.stem: "\n".join(found)
+    page.stem: found
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if (found := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    if page.stem != "recipes" and (found := code(page.read_text("utf-8")))
 }
-FRAMEWORKS = EXAMPLES.pop("frameworks")  # It needs an extra, so test_frameworks.py runs it.
+RECIPES = sections("docs/recipes.md")
+# These need an extra, so test_frameworks.py runs them.
+FRAMEWORKS = EXAMPLES.pop("frameworks")
+FRAMEWORK_RECIPES = {
+    "jraph": RECIPES.pop("Graph attention in jraph"),
+    "keras": RECIPES.pop("Keras"),
+}
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_examples(page):
     exec(EXAMPLES[page], {"__name__": page})
 
 
+@pytest.mark.parametrize("heading", RECIPES)
+def test_recipes(heading):
+    exec(RECIPES[heading], {"__name__": "recipes"})
+
+
+@pytest.mark.every_jax
 def test_the_reference_has_every_public_name_with_an_example():
     public = {
         f"{module.__name__}.{name}": getattr(module, name)

@@ -1,4 +1,7 @@
-"""The examples of `docs/frameworks.md` run, and what the page says about them holds."""
+"""The examples of `docs/frameworks.md` run, and what the page says about them holds.
+
+So do the recipes that need the same extra.
+"""
 
 import dataclasses
 import importlib.util
@@ -15,23 +18,33 @@ from flax import nnx
 
 import jaxloss
 from bench.programs import collectives
-from tests.test_docs import FRAMEWORKS
+from tests.test_docs import FRAMEWORK_RECIPES, FRAMEWORKS
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(
-        not all(map(importlib.util.find_spec, ("tunix", "equinox"))),
-        reason="needs the frameworks extra",
-    ),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:(tunix|qwix)[.].*"),
     # Tunix finds its mesh in no other way.
     pytest.mark.filterwarnings("ignore:`with mesh.` context manager:DeprecationWarning"),
 ]
 
 
+def require(*packages):
+    if not all(map(importlib.util.find_spec, packages)):
+        pytest.skip("needs the frameworks extra")
+
+
+@pytest.mark.parametrize("package", FRAMEWORK_RECIPES)
+def test_recipes(package, monkeypatch, tmp_path):
+    require(package)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))  # Importing Keras writes its settings there.
+    with jax.numpy_rank_promotion("allow"):
+        exec(FRAMEWORK_RECIPES[package], {"__name__": "recipes"})
+
+
 @pytest.fixture(scope="module")
 def page():
     """The names that the page defines, after its own assertions have passed."""
+    require("tunix", "equinox")
     names = {"__name__": "frameworks"}
     flag = "flax_always_shard_variable"  # Importing Tunix's models turns it off.
     before = getattr(flax_config, flag)

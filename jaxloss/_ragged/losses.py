@@ -42,12 +42,13 @@ def _for_each_entry(mask: Array | None, x: Array) -> Array | None:
 
 
 def _scores(x: Array, groups: Segments, mask: Array | None) -> tuple[Array, Array]:
-    """`x` in the compute type with -inf at absent entries, and which entries are present."""
+    """`x` in the compute type with -inf at masked entries, and which entries are present."""
     x, present = x.astype(compute_type(x.dtype)), leading(groups.inside(), x.ndim)
-    if mask is not None:
-        kept, bad = read_mask(mask)
-        x, present = x if bad is None else poison(x, bad), present & kept
-    return jnp.where(present, x, -jnp.inf), present
+    if mask is None:
+        return x, present
+    kept, bad = read_mask(mask)
+    x = x if bad is None else poison(x, bad & present)
+    return jnp.where(kept, x, -jnp.inf), present & kept
 
 
 @reporting_jit("axes", "are_lengths", "implementation")
@@ -123,7 +124,9 @@ def loss_of_segments(
         scores, present = _scores(x, groups, mask)
         labels = jnp.where(present, labels.astype(scores.dtype), 0)
         labels = poison(labels, reported(labels < 0, "segment labels must not be negative"))
-        return core.cross_entropy(scores, labels, groups, autodiff=autodiff)
+        return [
+            table[:count] for table in core.cross_entropy(scores, labels, groups, autodiff=autodiff)
+        ]
 
     entries = (logits, labels, ids, _for_each_entry(mask, logits))
     loss, mass, occupied = over_parts(on_part, axes, entries, tables=True)

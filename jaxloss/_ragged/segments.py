@@ -22,6 +22,8 @@ from jaxloss._sharding.axes import Axes, shard_start
 
 _BLOCK = 32  # The fan-in of the tree in `_reduce_runs`, and the bits per word in `_run_numbers`.
 _SLOT = 64  # A long unsorted segment gets one slot for about this many entries.
+# Up to this many segments and entries, `_copy_segments` is cheaper than `_make_slots`.
+_FEW_SEGMENTS, _FEW_ENTRIES = 512, 2**18
 _SAMPLING = 16  # Segment lengths are estimated from one in this many entries.
 
 
@@ -41,7 +43,7 @@ class Slots(NamedTuple):
     """Intermediate accumulators. A long segment has several, which share its scatter updates."""
 
     of_entry: Array  # The slot of each entry.
-    segment: Array  # The segment of each slot, in ascending order.
+    segment: Array | None  # That of each slot, ascending, or None for whole copies of the table.
 
 
 @jax.tree_util.register_dataclass
@@ -49,7 +51,9 @@ class Slots(NamedTuple):
 class Segments:
     """Which of `count` segments each entry along axis 0 belongs to; id `count` means none.
 
-    Sums and maxima include the entries of all shards over `axes`.
+    Sums and maxima include the entries of all shards over `axes`. Their tables have one more row, at
+    `count`, for a segment that is always empty. So `spread` needs no select for entries in none,
+    which would keep a CPU from vectorising.
     """
 
     ids: Array
@@ -73,19 +77,20 @@ class Segments:
         return self._reduce(_MAX, x)
 
     def spread(self, table: Array) -> Array:
-        """Gives each entry its segment's row of `table`. Entries in no segment get any value."""
-        if self.count == 0:
-            return jnp.zeros((*self.ids.shape, *table.shape[1:]), table.dtype)
+        """Gives each entry its segment's row of `table`."""
         return _look_up(table, self.ids)
 
     def _reduce(self, operation: _Operation, x: Array) -> Array:
-        if self.count == 0:
-            table = x[:0]
-        elif self.slots is None:
-            table = _reduce_runs(operation, x, self.ids, self.count)
+        rows, slots = self.count + 1, self.slots
+        if slots is None:
+            table = _reduce_runs(operation, x, jnp.where(self.inside(), self.ids, rows), rows)
+        elif slots.segment is None:
+            copies = _count_copies(x.shape[0])
+            partial = operation.segment(x, slots.of_entry, copies * rows)
+            table = operation.dense(partial.reshape(copies, rows, *x.shape[1:]), 0).astype(x.dtype)
         else:
-            partial = operation.segment(x, self.slots.of_entry, self.slots.segment.shape[0])
-            table = _reduce_runs(operation, partial, self.slots.segment, self.count)
+            partial = operation.segment(x, slots.of_entry, slots.segment.shape[0])
+            table = _reduce_runs(operation, partial, slots.segment, rows)
         return operation.collective(table, self.axes) if self.axes else table
 
 
@@ -111,13 +116,12 @@ def _group(ids: Array, count: int, part: Part, are_sorted: bool) -> Segments:
     # that, so such entries use slots even if they are sorted.
     size = at_most(ids.shape[0])
     dealt = count != 0 and (size >= _BLOCK if part.hidden else not are_sorted and size > _SLOT)
-    return Segments(
-        ids,
-        _make_slots(ids, count) if dealt else None,
-        count,
-        part.axes,
-        vmap_axis_sizes(part.axes),
+    few = isinstance(ids.shape[0], int) and isinstance(count, int) and not part.hidden
+    make = (
+        _copy_segments if few and count <= _FEW_SEGMENTS and size <= _FEW_ENTRIES else _make_slots
     )
+    slots = make(ids, count) if dealt else None
+    return Segments(ids, slots, count, part.axes, vmap_axis_sizes(part.axes))
 
 
 def _look_up(table: Array, ids: Array) -> Array:
@@ -179,6 +183,18 @@ def _scatter_over(position: Array, choices: Array | int) -> Array:
     fraction = (hashed >> 8).astype(jnp.float32) * 2.0**-24
     choice = (fraction * jnp.asarray(choices, jnp.float32)).astype(jnp.int32)
     return jnp.minimum(choice, choices - 1)
+
+
+def _count_copies(size: int) -> int:
+    """No slot then gets over `_FEW_SEGMENTS` entries, and there are at most about `size` slots."""
+    return -(-size // _FEW_SEGMENTS)
+
+
+def _copy_segments(ids: Array, count: int) -> Slots:
+    """Gives every segment as many slots as the longest could need, which takes no estimate."""
+    copies, rows = _count_copies(ids.shape[0]), count + 1
+    copy = jnp.arange(ids.shape[0], dtype=jnp.uint32) % np.uint32(copies)
+    return Slots(jnp.where(ids < count, copy.astype(jnp.int32) * rows + ids, copies * rows), None)
 
 
 def _make_slots(ids: Array, count: int) -> Slots:

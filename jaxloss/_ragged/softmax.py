@@ -1,6 +1,7 @@
 """The softmax, log-softmax and cross entropy within segments, with their derivative rules.
 
-Inputs are in the compute type and hold -inf wherever they are masked or outside all segments.
+Inputs are in the compute type and hold -inf wherever they are masked. Entries outside all
+segments may hold anything.
 """
 
 from collections.abc import Callable
@@ -51,8 +52,10 @@ def _bound(rule: Callable[..., Any]) -> Callable[..., Any]:
 def _distances(x: Array, segments: Segments) -> tuple[Array, Array]:
     """Each entry minus the maximum of its segment, and which segments have a softmax."""
     largest = segments.max(lax.stop_gradient(x))
-    shift = segments.spread(jnp.where(largest == -jnp.inf, 0, largest))
-    return jnp.where(x == -jnp.inf, -jnp.inf, x - shift), largest != -jnp.inf
+    shift = segments.spread(largest)
+    return jnp.where(
+        (x == -jnp.inf) | (shift == -jnp.inf), -jnp.inf, x - shift
+    ), largest != -jnp.inf
 
 
 def probabilities(x: Array, segments: Segments) -> Array:

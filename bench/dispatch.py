@@ -1,7 +1,9 @@
-"""Times a small jitted training step, where the host's work of launching it is most of the time."""
+"""Times what the host does for a small loss: launching a training step, and the first call."""
 
 import argparse
 import functools
+import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,7 @@ import jaxloss
 from bench.harness import Contest, Runner, measure
 
 TARGET = 1.15  # jaxloss's time over optax's.
+FIRST_CALL_TARGET = 2
 _ROWS, _WIDTH, _CLASSES = 128, 32, 10
 
 
@@ -44,6 +47,15 @@ def _training(loss: Callable[[Array, Array], Array], layers: int) -> Runner:
     return Runner(call, jax.block_until_ready, jax.tree.leaves, lambda: None)
 
 
+def _first_call(loss: Callable[[Array, Array], Array]) -> float:
+    """The ms that the loss and its gradient take to trace, compile and run, with empty caches."""
+    logits, labels = jnp.zeros((_ROWS, _CLASSES)), jnp.arange(_ROWS) % _CLASSES
+    jax.clear_caches()
+    start = time.perf_counter()
+    jax.block_until_ready(jax.jit(jax.value_and_grad(loss))(logits, labels))
+    return (time.perf_counter() - start) * 1e3
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.dispatch", description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[2, 60], help="default: 2 60")
@@ -65,6 +77,16 @@ def main(arguments: list[str] | None = None) -> None:
         theirs, ours = (record["median_ms"] for record in records.values())
         verdict = "met" if ours <= TARGET * theirs else "MISSED"
         print(f"| {3 * layers + 4} | {theirs:.3f} | {ours:.3f} | {ours / theirs:.2f} | {verdict} |")
+
+    losses: Any = _optax, jaxloss.cross_entropy
+    turns = [list(map(_first_call, losses)) for _ in range(min(args.rounds, 9))]
+    theirs, ours = map(statistics.median, zip(*turns, strict=True))
+    verdict = "met" if ours <= FIRST_CALL_TARGET * theirs else "MISSED"
+    print(
+        f"\nFirst call: optax {theirs:.0f} ms, jaxloss {ours:.0f} ms, {ours / theirs:.2f}x; ",
+        end="",
+    )
+    print(f"at most {FIRST_CALL_TARGET}x: {verdict}")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ Scalar: TypeAlias = Any
 MASK_VALUES = {
     "mask": "a floating mask must hold only 0 and 1, since other factors are weights, not a mask",
     "class_mask": (
-        "a floating class_mask must hold only 0 and 1; pass other factors as class_weights, and "
+        "a class_mask must hold only 0 and 1; pass other factors as class_weights, and "
         "an additive mask of 0 and -inf as class_mask=(additive == 0)"
     ),
 }
@@ -113,14 +113,15 @@ def index_array(name: str, value: ArrayInput) -> Any:
 
 
 def mask_array(value: ArrayInput, name: str = "mask") -> Any:
-    """A mask of booleans, of integers where any nonzero value is true, or of floats 0 and 1.
+    """A mask of booleans, or of the numbers 0 and 1. In a `mask`, any nonzero integer is true.
 
-    Floats stay floats only if their values are unknown. Those are checked where they are read.
+    Numbers stay numbers only if their values are unknown. Those are checked where they are read.
     """
     array = as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be boolean or real, got {array.dtype}")
-    if jnp.issubdtype(array.dtype, jnp.floating) and (known := concrete(array)) is not None:
+    strict = array.dtype != bool and (name == "class_mask" or not is_integer(array))
+    if strict and (known := concrete(array)) is not None:
         if (bad := (known != 0) & (known != 1)).any():
             position = first_position(bad)
             raise ValueError(f"{MASK_VALUES[name]}; got {known[position]} at {position}")

@@ -37,6 +37,7 @@ def test_a_whole_run(tmp_path, monkeypatch, capsys):
         "alone",
         "few",
         "other",
+        "classifiers",
         "head",
         "head, no gradient",
         "ragged",
@@ -155,6 +156,6 @@ def test_the_cluster_report(monkeypatch, capsys):
 
 def test_the_dispatch_report(capsys):
     dispatch.main(["--layers", "1", "--rounds", "1"])
-    assert re.search(
-        r"^\| 7( \| [\d.]+){3} \| (met|MISSED) \|", capsys.readouterr().out, re.MULTILINE
-    )
+    printed = capsys.readouterr().out
+    assert re.search(r"^\| 7( \| [\d.]+){3} \| (met|MISSED) \|", printed, re.MULTILINE)
+    assert re.search(r"^First call: .* (met|MISSED)", printed, re.MULTILINE)

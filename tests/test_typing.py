@@ -12,6 +12,10 @@ RESULTS = {
     "cross_entropy(x, x, return_metrics=flag)": "Array | tuple[Array, Metrics]",
     "softmax_with_cross_entropy(x, x)": "tuple[Array, Array]",
     "cross_entropy_from_probs(x, x)": "Array",
+    "focal_loss(x, x, return_metrics=True)": "tuple[Array, Metrics]",
+    "log_probs(x, x, class_mask=x)": "Array",
+    "log_probs(x, x, return_entropy=True)": "tuple[Array, Array]",
+    "sequence_softmax(x, x, implementation='autodiff')": "Array",
     "nll_loss(x, x, axis=1)": "Array",
     "sharded_cross_entropy(x, x, mesh=mesh, return_softmax=True)": "tuple[Array, Array]",
     "linear_cross_entropy(x, x, x, schedule='lean')": "Array",
@@ -23,7 +27,7 @@ MISTAKES = [
     "cross_entropy(x, x, reduction='avg')",
     "cross_entropy(x, x, smoothing=0.1)",
     "linear_cross_entropy(x, x, x, layout='vv')",
-    "sequence_softmax(x, x, implementation='autodiff')",
+    "nll_loss(x, x, implementation='mosaic_gpu')",
 ]
 
 

@@ -23,6 +23,11 @@ from jaxloss._sharding.axes import (
 )
 from jaxloss.typing import Implementation, PortableImplementation
 
+_BY_CLASS = {
+    "weights": "; for a weight on each class, use class_weights=",
+    "mask": "; to leave out classes, the losses on logits take class_mask=",
+}
+
 
 def prepare(
     kind: Kind,
@@ -160,7 +165,8 @@ def _as_labels(labels: ArrayInput, masks: Masks, input_type: Any, indices_only: 
     if indices_only and (whole_rows or not checks.is_integer(labels)):
         raise TypeError(
             f"labels must be integer class indices of shape {masks.batch}, got {labels.dtype} "
-            f"{labels.shape}; cast indices to an integer type, or take the argmax of one-hot labels"
+            f"{labels.shape}; cast indices to an integer type, or take the argmax of one-hot "
+            "labels. For binary or multi-label targets, use a sigmoid loss of optax"
         )
     if whole_rows and (checks.is_integer(labels) or labels.dtype == bool):
         label_checks.check_counts(labels, masks)
@@ -213,7 +219,7 @@ def check_rows(name: str, array: Any, batch: tuple[int, ...], axis: int) -> Any:
     if array.ndim == len(batch) + 1 and array.shape[axis] == 1:
         array = array.squeeze(axis)
     if not checks.broadcasts_to(array.shape, batch):
-        hint = "; for a weight on each class, use class_weights=" if name == "weights" else ""
+        hint = _BY_CLASS.get(name, "")
         if array.shape == batch[: array.ndim]:
             hint = f"; for a value in each of the leading dimensions, pass {name}[..., None]{hint}"
         raise ValueError(

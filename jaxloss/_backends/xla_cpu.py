@@ -23,6 +23,7 @@ from jaxloss._math import stats
 from jaxloss._math.stats import Argmax, Block, RowStats, Sums, keep
 
 _SLABS = 8  # XLA stops fusing an operand that is sliced much more often.
+_TURNS = 16
 
 
 def _in_slabs(join: Callable[..., Array], reduce: Callable[..., Array], x: Any, axis: int) -> Array:
@@ -61,20 +62,44 @@ def _find_argmax(x: Array, block: Block) -> Argmax:
     return Argmax(largest.astype(block.dtype), _in_slabs(lax.min, jnp.min, columns, axis))
 
 
-def _terms(large: bool, block: Block, row: RowStats) -> Any:
+def _terms(block: Block, column: Array, row: RowStats) -> Any:
     every_row = dataclasses.replace(stats.widened(block), row_mask=None)
-    return stats.class_terms(every_row, _columns(large, block), row.target, row.shift)
+    return stats.class_terms(every_row, column, row.target, row.shift)
+
+
+def _in_turns(block: Block, row: RowStats) -> Sums:
+    """The sums, from a loop over slabs. XLA would store a soft-cap that feeds several slices."""
+    axis, classes = block.form.axis, block.values.shape[block.form.axis]
+    width = -(-classes // _TURNS)
+
+    def turn(fresh: Array) -> Sums:
+        start = jnp.minimum(fresh, classes - width)  # The last slab may overlap its neighbour.
+
+        def cut(x: Array) -> Array:
+            wide = x.ndim and x.shape[axis] > 1
+            return lax.dynamic_slice_in_dim(x, start, width, axis) if wide else x
+
+        slab = jax.tree.map(cut, block)
+        column = _columns(True, slab) + start
+        slab = dataclasses.replace(slab, class_mask=keep(slab.class_mask, column >= fresh, False))
+        return jax.tree.map(lambda x: x.sum(axis, keepdims=True), _terms(slab, column, row))
+
+    sums = lax.map(turn, jnp.arange(0, classes, width, dtype=jnp.int32))
+    return jax.tree.map(lambda x: x.sum(0), sums)
 
 
 def measure(large: bool, block: Block) -> RowStats:
     """The statistics of a block of logits whose classes lie on one device."""
     row = stats.find_shift(block, _find_argmax if large else stats.find_argmax)
-    terms, axis = _terms(large, block, row), block.form.axis
-    whole = functools.partial(jnp.sum, axis=axis, keepdims=True)
-    total = functools.partial(sum_in_slabs, axis=axis) if large else whole
-    sums = jax.tree.map(total, terms._replace(sum_exp_others=None))
-    row = row.with_sums(sums._replace(sum_exp_others=whole(terms.sum_exp_others)))
-    return row.with_sums(stats.with_target(stats.widened(block), row, masked=False))
+    if large and block.form.softcap is not None:
+        sums = _in_turns(block, row)
+    else:
+        terms, axis = _terms(block, _columns(large, block), row), block.form.axis
+        whole = functools.partial(jnp.sum, axis=axis, keepdims=True)
+        total = functools.partial(sum_in_slabs, axis=axis) if large else whole
+        sums = jax.tree.map(total, terms._replace(sum_exp_others=None))
+        sums = sums._replace(sum_exp_others=whole(terms.sum_exp_others))
+    return row.with_sums(stats.with_target(stats.widened(block), row.with_sums(sums), masked=False))
 
 
 def gradient(large: bool, block: Block, row: RowStats, cotangent: Sums) -> Array:
@@ -83,9 +108,9 @@ def gradient(large: bool, block: Block, row: RowStats, cotangent: Sums) -> Array
     if large and block.row_mask is not None:  # This changes no value, but see `_columns`.
         divisor = keep(block.row_mask, jnp.ones_like(row.shift), 2)
         d_sums = jax.tree.map(lambda x: x / divisor, d_sums)
-    exponentials = None
+    column, exponentials = _columns(large, block), None
     if block.form.softcap is None:
-        exponentials = _terms(large, block, row).sum_exp_others
+        exponentials = _terms(block, column, row).sum_exp_others
         exponentials = keep(exponentials < jnp.inf, exponentials)
         usable = x < jnp.inf
     else:  # Its slope would need a second buffer, so the exponentials are computed again.
@@ -94,7 +119,7 @@ def gradient(large: bool, block: Block, row: RowStats, cotangent: Sums) -> Array
     # sums, XLA cannot start on the gradient while the exponentials still hold its buffer.
     x = jnp.where(keep(block.class_mask, usable, False), x, d_sums.sum_exp_others * 0)
     scrubbed = dataclasses.replace(stats.without_ignored_labels(block), values=x)
-    column, shift = _columns(large, block), masked_shift(block, row.shift)
+    shift = masked_shift(block, row.shift)
     assert row.target is not None
     result = d_logits(scrubbed, column, row.target, shift, d_sums, exponentials)
     return result.astype(block.values.dtype)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxloss._math.numerics import poison, times
 from jaxloss._math.stats import Sums, finite
@@ -85,11 +85,14 @@ def focal(gamma: Array, log_prob: Array) -> Array:
     """`(1 - p)**gamma * -log(p)`, where `expm1` keeps the digits of `1 - p` on confident rows.
 
     For `gamma < 1` the power's derivative is infinite at `1 - p = 0`, although that of the whole
-    product is 0. So where `1 - p` underflows, the power is a constant.
+    product is 0. So where `1 - p` underflows, the power is a constant. Elsewhere it is split at
+    a constant copy of `1 - p`, so that no derivative forms a negative power, which could overflow.
     """
     miss = -jnp.expm1(jnp.where(log_prob < _NO_PROBABILITY, _NO_PROBABILITY, log_prob))
     certain = miss < jnp.finfo(miss.dtype).tiny
-    power = jnp.where(certain & (gamma != 0), 0, jnp.where(certain, 1, miss) ** gamma)
+    miss = jnp.where(certain, 1, miss)
+    fixed = lax.stop_gradient(miss)
+    power = jnp.where(certain & (gamma != 0), 0, fixed**gamma * (miss / fixed) ** gamma)
     return poison(times(power, 0 - log_prob), jnp.isnan(gamma))  # 1**NaN would be 1.
 
 

@@ -262,6 +262,8 @@ def class_terms(block: Block, column: Array, target: Array | None, shift: Array)
     distance = distance_of(block.values)
     others = None if target is None else column != target
     weights = block.class_weights
+    if weights is not None and Want.CLASS_MASK in block.form.wants:
+        weights = keep(block.class_mask, weights)  # That of an absent class may be 1 / 0.
     bounded = block.form.softcap is not None or block.form.kind == "probs"
     product = jnp.multiply if bounded else times
     terms = Sums()
@@ -319,8 +321,9 @@ def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]
 def holds(block: Block, column: Array) -> Array:
     """True for rows that count and whose `column` is one of their classes in this block."""
     has_target = (column >= 0) & (column < block.values.shape[block.form.axis])
-    # A class index has been checked against the caller's mask already.
-    checked = Want.CLASS_MASK in block.form.wants and block.label is not None
+    # The caller's mask has been checked at a class index already, except in the ignored rows.
+    wants = block.form.wants
+    checked = block.label is not None and Want.CLASS_MASK in wants and Want.SOFTMAX not in wants
     if block.class_mask is not None and not checked:
         has_target &= _entry(block.class_mask, column, block.form.axis)
     return keep(block.row_mask, has_target, False)

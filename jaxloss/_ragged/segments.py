@@ -51,9 +51,9 @@ class Slots(NamedTuple):
 class Segments:
     """Which of `count` segments each entry along axis 0 belongs to; id `count` means none.
 
-    Sums and maxima include the entries of all shards over `axes`. Their tables have one more row, at
-    `count`, for a segment that is always empty. So `spread` needs no select for entries in none,
-    which would keep a CPU from vectorising.
+    Sums and maxima include the entries of all shards over `axes`. Their tables have one more row,
+    at `count`, for a segment that is always empty. So `spread` needs no select for the entries in
+    none, which would keep a CPU from vectorising.
     """
 
     ids: Array

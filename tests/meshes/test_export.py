@@ -19,11 +19,14 @@ CALLS = {
     "softmax_with_cross_entropy": lambda x, y: jaxloss.softmax_with_cross_entropy(x, y)[1],
     "cross_entropy_from_probs": lambda x, y: jaxloss.cross_entropy_from_probs(x * x + 0.1, y),
     "nll_loss": jaxloss.nll_loss,
+    "focal_loss": jaxloss.focal_loss,
+    "log_probs": lambda x, y: sum(jaxloss.log_probs(x, y, class_mask=x > -1, return_entropy=True)),
     "segment_softmax": lambda x, y: jaxloss.segment_softmax(x, y, 40),
     "segment_log_softmax": lambda x, y: jaxloss.segment_log_softmax(x, y, 40) / 8,
     "segment_cross_entropy": lambda x, y: jaxloss.segment_cross_entropy(x, abs(x), y, 40) / 8,
 }
 DENSE = ("cross_entropy", "softmax_with_cross_entropy", "cross_entropy_from_probs", "nll_loss")
+DENSE += ("focal_loss",)
 
 
 def fused(name, x, y, **options):
@@ -78,6 +81,8 @@ def test_axis_names(name):
         function, names = getattr(jaxloss, name), {"batch_axis_name": "data"}
         if name in DENSE:
             result = function(x, y, vocab_axis_name="model", **names)
+        elif name == "log_probs":
+            result = function(x, y, vocab_axis_name="model")
         elif name.startswith("linear"):
             result = fused(name, x, y, vocab_axis_name="model", **names)
         elif name == "sequence_softmax":

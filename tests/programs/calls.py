@@ -103,6 +103,22 @@ def _dense(name, options, dtype):
     return Call(name, options, ours, plain)
 
 
+def _of_log_prob(name, options, dtype):
+    def ours(a):
+        given = {key: a[key] for key in ("labels", "temperature")}
+        given |= {"weights": a["weights"]} if name == "focal_loss" else {}
+        return _tuple(getattr(jaxloss, name)(_logits(a), **given, **options))
+
+    def plain(a):
+        log_p, kept = _log_softmax(_logits(a), a, options), a["labels"] >= 0
+        nll, entropy = _picked(log_p, a), -(jnp.exp(log_p) * log_p).sum(1) * kept
+        if name == "log_probs":
+            return -nll, *[entropy] * options["return_entropy"]
+        return (_reduced(jnp.expm1(-nll) ** 2 * nll, a["weights"] * kept, options["reduction"]),)
+
+    return Call(name, options, ours, plain)
+
+
 def _ids(a):
     """Two classes for each token, unless it is ignored."""
     labels = a["labels"][:, None]
@@ -214,6 +230,8 @@ FUNCTIONS = {
     "sharded_cross_entropy": (_dense, _LOSS),
     "cross_entropy_from_probs": (_dense, _LOSS),
     "nll_loss": (_dense, _LOSS),
+    "focal_loss": (_of_log_prob, "reduction softcap"),
+    "log_probs": (_of_log_prob, "softcap return_entropy"),
     "sequence_softmax": (_ragged, ""),
     "segment_softmax": (_ragged, ""),
     "segment_log_softmax": (_ragged, ""),
@@ -237,6 +255,8 @@ def takes(name, keyword):
         return True
     if name in ("sharded_cross_entropy", "optax", "paddle"):
         return False
+    if name == "log_probs":  # It sums nothing over the batch.
+        return keyword == "vocab_axis_name"
     return keyword == "batch_axis_name" or FUNCTIONS[name][0] is not _ragged
 
 

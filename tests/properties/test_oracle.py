@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import gpu_formulation
+from tests.helpers import cpu_slabs, gpu_formulation
 from tests.properties import checks
 from tests.properties.dense import dense_calls
 from tests.properties.head import NAMES, head_calls
@@ -40,6 +40,8 @@ CALLS = {
         if way != "mesh"
     },
     **{f"ragged, {way}": by_any(ragged_calls, way) for way in WAYS if way != "mesh"},
+    "slabs": dense_calls() | dense_calls("shard_map"),
+    "slabs, others": dense_calls(function="focal_loss") | dense_calls(function="log_probs"),
     "sweep, others": on_any_mesh(function="focal_loss") | on_any_mesh(function="log_probs"),
     "sweep": st.sampled_from(WAYS).flatmap(dense_calls) | dense_calls(kinds=LIKELIHOODS),
 }
@@ -62,5 +64,6 @@ def test_drawn_calls(family):
             products = getattr(call, "product_bound", 0)
             checks.against_the_oracle(run(data), call.reference, data, bound, products)
 
-    with gpu_formulation() if family.startswith("sweep") else contextlib.nullcontext():
+    formulations = {"sweep": gpu_formulation, "slabs": cpu_slabs}
+    with formulations.get(family.partition(",")[0], contextlib.nullcontext)():
         check()

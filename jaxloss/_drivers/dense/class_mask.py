@@ -28,7 +28,7 @@ class RowClasses(NamedTuple):
     mask: Array  # False in the padding too.
     size: Array  # How many classes the row has.
     has_label: Array | None  # The mask is true at the row's class index.
-    malformed: Array | None  # A floating mask holds a value other than 0 and 1.
+    malformed: Array | None  # A mask of numbers holds a value other than 0 and 1.
 
 
 def read_class_mask(inputs: Inputs) -> RowClasses:
@@ -44,7 +44,7 @@ def read_class_mask(inputs: Inputs) -> RowClasses:
     if indices:
         label = checks.saturate(for_each_row(inputs.labels, values, axis), options.classes)
         terms = jnp.where(column == label - first, terms * (_AT_LABEL + 1), terms)
-    floating = jnp.issubdtype(given.dtype, jnp.floating)
+    numeric = given.dtype != bool
 
     def add_up(x: Array) -> Array:
         x = x.astype(jnp.uint32)
@@ -52,7 +52,7 @@ def read_class_mask(inputs: Inputs) -> RowClasses:
         total = xla_cpu.sum_in_slabs(x, axis) if in_slabs else x.sum(axis, jnp.uint32)
         return for_each_row(total, values, axis)
 
-    sums = vary_alike(jax.tree.map(add_up, (terms, mask & (given != 1) if floating else None)))
+    sums = vary_alike(jax.tree.map(add_up, (terms, mask & (given != 1) if numeric else None)))
     total, malformed = packed(lax.psum, sums, options.vocab_axes)
     return RowClasses(
         mask,

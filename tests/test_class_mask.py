@@ -153,14 +153,18 @@ def test_an_ignored_row_may_point_at_a_masked_class(ignoring):
     check(got, X, ON_MASKED, class_mask=HAS, **ignoring)
 
 
-def test_the_softmax_of_an_ignored_row_leaves_out_its_masked_classes():
-    has, probe = np.array([[False, True, True]]), f32([[1, 2, 3]])
+def test_the_softmax_of_an_ignored_row_leaves_out_its_masked_classes(loss):
+    has = np.array([[0, 0, 1, 1], [0, 1, 1, 0], [0, 0, 0, 0], [1, 0, 1, 1]], bool)
+    x, labels = problem(has.shape)[0], np.array([-100, -100, -100, 2])
 
     def ours(x):
-        return jaxloss.softmax_with_cross_entropy(x, [-100], class_mask=has)[1] * probe
+        x = jnp.where(has, x, INF)
+        return loss(x, labels, class_mask=has, return_softmax=True, softcap=3.0)[1] ** 2
 
-    want = loss_and_gradient(lambda x: jax.nn.softmax(x, where=has) * probe, probe)
-    jax.tree.map(close, loss_and_gradient(ours, probe), want)
+    def plain(x):
+        return jax.nn.softmax(3 * jnp.tanh(x / 3), where=has) ** 2
+
+    jax.tree.map(close, loss_and_gradient(ours, x), loss_and_gradient(plain, x))
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def columns(x: Array, axis: int) -> Array:
     return follow(lax.broadcasted_iota(jnp.int32, shape, axis), x)
 
 
-def keep(where: Array | None, x: Array, other: float = 0) -> Array:
+def keep(where: Array | None, x: Array, other: Array | float = 0) -> Array:
     return x if where is None else jnp.where(where, x, other)
 
 
@@ -321,7 +321,8 @@ def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]
 def holds(block: Block, column: Array) -> Array:
     """True for rows that count and whose `column` is one of their classes in this block."""
     has_target = (column >= 0) & (column < block.values.shape[block.form.axis])
-    # The caller's mask has been checked at a class index already, except in the ignored rows.
+    # The caller's mask has been checked at a class index already. But the softmax needs
+    # ignored rows too, and those may have no class at all.
     wants = block.form.wants
     checked = block.label is not None and Want.CLASS_MASK in wants and Want.SOFTMAX not in wants
     if block.class_mask is not None and not checked:

@@ -14,7 +14,7 @@ from jaxloss._drivers.stages import describe_columns
 from jaxloss._jax.faults import reported
 from jaxloss._math import stats
 from jaxloss._math.options import Inputs
-from jaxloss._math.stats import keep
+from jaxloss._math.stats import Want, keep
 from jaxloss._math.targets import Targets, for_each_row
 from jaxloss._sharding.axes import packed, vary_alike
 from jaxloss._sharding.layout import follow
@@ -29,6 +29,7 @@ class RowClasses(NamedTuple):
     size: Array  # How many classes the row has.
     has_label: Array | None  # The mask is true at the row's class index.
     malformed: Array | None  # A mask of numbers holds a value other than 0 and 1.
+    lowest: Array | None  # The row's first class, if the softmax of ignored rows is wanted.
 
 
 def read_class_mask(inputs: Inputs) -> RowClasses:
@@ -54,11 +55,16 @@ def read_class_mask(inputs: Inputs) -> RowClasses:
 
     sums = vary_alike(jax.tree.map(add_up, (terms, mask & (given != 1) if numeric else None)))
     total, malformed = packed(lax.psum, sums, options.vocab_axes)
+    lowest = None
+    if indices and Want.SOFTMAX in options.wants:
+        own = jnp.where(mask, column + first, options.classes - 1).min(axis, initial=2**31 - 1)
+        lowest = packed(lax.pmin, for_each_row(own, values, axis), options.vocab_axes)
     return RowClasses(
         mask,
         total & (_AT_LABEL - 1),
         total >= _AT_LABEL if indices else None,
         malformed > 0 if malformed is not None else None,
+        lowest,
     )
 
 
@@ -70,4 +76,7 @@ def restricted(targets: Targets, classes: RowClasses) -> Targets:
     if classes.has_label is not None:
         excluded = targets.row_mask & ~invalid & ~classes.has_label
         invalid |= reported(excluded, "{} labels are classes that class_mask leaves out")
+    if classes.lowest is not None and targets.label is not None:
+        # The sum under the softmax counts the target, even in an ignored row.
+        targets = targets._replace(label=keep(targets.row_mask, targets.label, classes.lowest))
     return targets._replace(invalid=invalid, classes=jnp.maximum(classes.size, 1))

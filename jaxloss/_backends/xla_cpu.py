@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends.xla_gpu.gradient import d_logits, masked_cotangent, masked_shift
+from jaxloss._backends.xla_gpu.gradient import d_logits, masked_cotangent, masked_shift, scrubbed
+from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._math import stats
 from jaxloss._math.stats import Argmax, Block, RowStats, Sums, keep
 
@@ -102,24 +103,28 @@ def measure(large: bool, block: Block) -> RowStats:
     return row.with_sums(stats.with_target(stats.widened(block), row.with_sums(sums), masked=False))
 
 
+def _exponentials(column: Array, block: Block, row: RowStats) -> Array:
+    """The terms that `measure` has left in the gradient's buffer, but 0 where they are not finite.
+
+    A second derivative takes the definition, which keeps a NaN in an ignored row out of it.
+    """
+
+    def definition(column: Array, block: Block, row: RowStats) -> Any:
+        return stats.class_terms(stats.widened(block), column, row.target, row.shift).sum_exp_others
+
+    terms = _terms(lax.stop_gradient(block), column, lax.stop_gradient(row)).sum_exp_others
+    return borrow_derivative(keep(terms < jnp.inf, terms), definition, column, block, row)
+
+
 def gradient(large: bool, block: Block, row: RowStats, cotangent: Sums) -> Array:
     """The gradient in the logits. Ignored rows get finite terms, and a cotangent of 0 on them."""
-    d_sums, x = masked_cotangent(block, cotangent), stats.widened(block).values
+    d_sums, column = masked_cotangent(block, cotangent), _columns(large, block)
     if large and block.row_mask is not None:  # This changes no value, but see `_columns`.
         divisor = keep(block.row_mask, jnp.ones_like(row.shift), 2)
         d_sums = jax.tree.map(lambda x: x / divisor, d_sums)
-    column, exponentials = _columns(large, block), None
-    if block.form.softcap is None:
-        exponentials = _terms(block, column, row).sum_exp_others
-        exponentials = keep(exponentials < jnp.inf, exponentials)
-        usable = x < jnp.inf
-    else:  # Its slope would need a second buffer, so the exponentials are computed again.
-        usable = ~jnp.isnan(x)
-    # The replacement is 0 in an ignored row, and NaN in one that counts. Since it comes from the
-    # sums, XLA cannot start on the gradient while the exponentials still hold its buffer.
-    x = jnp.where(keep(block.class_mask, usable, False), x, d_sums.sum_exp_others * 0)
-    scrubbed = dataclasses.replace(stats.without_ignored_labels(block), values=x)
-    shift = masked_shift(block, row.shift)
+    # A soft-cap's slope would need a second buffer, so its exponentials are computed again.
+    exponentials = _exponentials(column, block, row) if block.form.softcap is None else None
+    usable, shift = scrubbed(stats.without_ignored_labels(block)), masked_shift(block, row.shift)
     assert row.target is not None
-    result = d_logits(scrubbed, column, row.target, shift, d_sums, exponentials)
+    result = d_logits(usable, column, row.target, shift, d_sums, exponentials)
     return result.astype(block.values.dtype)

@@ -163,18 +163,13 @@ def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, N
     written = choice.uses_written_gradient(block, parts)
     on_gpu = functools.partial(gradient.gradient, parts) if written else None
     portable = functools.partial(_values_gradient, parts)
-    on_cpu = _on_cpu(functools.partial(_cpu_gradient, portable), parts, block)
+    on_cpu = _on_cpu(xla_cpu.gradient, parts, block)
     values = _by_platform(portable, block, row, cotangent, cuda=on_gpu, cpu=on_cpu)
     if block.soft is None and block.class_weights is None and block.scale is None:
         others = jax.tree.map(lambda _: None, block)  # Nothing else has a gradient.
     else:
         others = _pull_back(parts, block, row, cotangent)
     return dataclasses.replace(others, values=values), None, None
-
-
-def _cpu_gradient(portable: Callable[..., Array], large: bool, *args: Any) -> Array:
-    """A second derivative goes through `portable`, which keeps ignored rows out of it."""
-    return borrow_derivative(xla_cpu.gradient(large, *lax.stop_gradient(args)), portable, *args)
 
 
 def _pull_back(parts: Parts, block: Block, row: RowStats, cotangent: Sums) -> Block:

@@ -64,14 +64,19 @@ def _of_target(block: Block, column: Array, target: Array, at_target: Array) -> 
 
 @jax.jit
 def _of_any_logits(block: Block, column: Array, target: Array, shift: Array, d_sums: Any) -> Array:
+    return d_logits(scrubbed(block), column, target, shift, d_sums).astype(block.values.dtype)
+
+
+def scrubbed(block: Block) -> Block:
+    """The block with -inf for padding and for logits whose score is NaN or +inf.
+
+    Ignored rows then get a gradient of 0. In a row that counts, such a logit has already made the
+    cotangent NaN.
+    """
     x = stats.widened(block).values
-    # Padding and logits whose score is NaN or +inf become -inf, so that ignored rows get a gradient
-    # of 0. In a row that counts, such a logit has already made the cotangent NaN.
     usable = x < jnp.inf if block.form.softcap is None else ~jnp.isnan(x)
-    scrubbed = dataclasses.replace(
-        block, values=keep(keep(block.class_mask, usable, False), x, -jnp.inf)
-    )
-    return d_logits(scrubbed, column, target, shift, d_sums).astype(block.values.dtype)
+    x = keep(keep(block.class_mask, usable, False), x, -jnp.inf)
+    return dataclasses.replace(block, values=x)
 
 
 def d_logits(

@@ -34,16 +34,22 @@ def same(got, want, bound=2e-5):
         checks.agree(a, b, str(path), bound, losses * 4 if a.ndim < 2 else 1.0)
 
 
+def whole_mask(call):
+    """The call with a class mask of the logits' shape, if it has one."""
+    return dataclasses.replace(call, class_mask=None if call.class_mask is None else call.shape)
+
+
 def with_rows(call):
     """The call with its class axis last, and at least one dimension of rows."""
     shape = (*(call.batch or (3,)), call.shape[call.axis])
-    return dataclasses.replace(call, shape=shape, options=call.options | {"axis": -1})
+    return whole_mask(dataclasses.replace(call, shape=shape, options=call.options | {"axis": -1}))
 
 
 def map_rows(function, data, by_row):
     """`data` with `function` applied to each array that has an entry for each row."""
+    keys = "x", "labels", "mask", "class_mask", "weights"
     floats, others, garbage = (
-        {k: function(k, x) if k in ("x", "labels", "mask", "weights") else x for k, x in d.items()}
+        {k: function(k, x) if k in keys else x for k, x in d.items()}
         for d in (data.floats, data.others, data.garbage)
     )
     cotangents = tuple(function("", c) if by_row else c for c in data.cotangents)
@@ -63,7 +69,7 @@ def test_shifting_each_row(call, seed):
 
 @given(dense_calls(kinds=KINDS), seeds)
 def test_permuting_the_classes(call, seed):
-    call = varied(call, return_metrics=False)  # Ties go to the lowest index.
+    call = varied(whole_mask(call), return_metrics=False)  # Ties go to the lowest index.
     run, data = call.program(), call.data(seed)
     results, _, gradients = run(data)
     # A class that is ignored, or past the range of the labels' type, keeps its place.
@@ -71,12 +77,12 @@ def test_permuting_the_classes(call, seed):
     np.random.default_rng(seed).shuffle(order[1 : min(call.classes, 127)])
 
     def permuted(arrays):
-        axes = {"x": call.axis, "labels": call.axis, "class_weights": 0}
+        axes = {"x": call.axis, "labels": call.axis, "class_mask": call.axis, "class_weights": 0}
         return {k: x.take(order, axes[k]) if k in axes else x for k, x in arrays.items()}
 
-    others = dict(data.others)
+    others = permuted({k: x for k, x in data.others.items() if k != "labels"})
     if not call.soft:
-        y = others["labels"]
+        y = data.others["labels"]
         moved = np.argsort(order).take(y, mode="clip")
         others["labels"] = np.where((y >= 0) & (y < len(order)), moved, y).astype(y.dtype)
     results, cotangents = (
@@ -93,7 +99,8 @@ def test_an_index_and_its_one_hot(call, seed):
     data = call.data(seed)
     y, ignored = data.others["labels"].astype(int), call.options["ignore_index"]
     one_hot = np.moveaxis(y[..., None] == np.arange(call.shape[call.axis]), -1, call.axis)
-    others = {"labels": np.float32(one_hot), "mask": (y != ignored) & data.others.get("mask", True)}
+    mask = (y != ignored) & data.others.get("mask", True)
+    others = data.others | {"labels": np.float32(one_hot), "mask": mask}
     soft = dataclasses.replace(varied(call, ignore_index=None), labels="float32")
     same(soft.program()(dataclasses.replace(data, others=others)), call.program()(data))
 

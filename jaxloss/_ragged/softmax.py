@@ -13,9 +13,9 @@ from jax import Array, lax
 
 from jaxloss._jax.mapped import with_axes_bound
 from jaxloss._jax.refusals import refusing_forward_mode
-from jaxloss._math.numerics import divide, times
+from jaxloss._math.numerics import divide, leading, times
 from jaxloss._ragged.segments import Segments
-from jaxloss._sharding.axes import vary_alike
+from jaxloss._sharding.axes import shard_start, vary_alike
 
 # Above this log-probability an entry is dominant: exp(-0.5) > 1/2, so it is its segment's only
 # maximum. Its 1 - p comes from `expm1`, which avoids cancellation.
@@ -49,17 +49,18 @@ def _bound(rule: Callable[..., Any]) -> Callable[..., Any]:
     return bound
 
 
-def _distances(x: Array, segments: Segments) -> tuple[Array, Array]:
-    """Each entry minus the maximum of its segment, and which segments have a softmax."""
+def _distances(x: Array, segments: Segments) -> Array:
+    """Each entry minus the maximum of its segment, or -inf if it is masked or in no segment."""
     largest = segments.max(lax.stop_gradient(x))
-    shift = segments.spread(largest)
-    return jnp.where(
-        (x == -jnp.inf) | (shift == -jnp.inf), -jnp.inf, x - shift
-    ), largest != -jnp.inf
+    # A maximum over shards can drop NaN, so a segment whose maximum is -inf may still hold one.
+    # Only the last row, which the entries in no segment look up, keeps that value.
+    is_segment = leading(jnp.arange(largest.shape[0]) < segments.count, largest.ndim)
+    shift = segments.spread(jnp.where(is_segment & (largest == -jnp.inf), 0, largest))
+    return jnp.where((x == -jnp.inf) | (shift == -jnp.inf), -jnp.inf, x - shift)
 
 
 def probabilities(x: Array, segments: Segments) -> Array:
-    relative = jnp.exp(_distances(x, segments)[0])
+    relative = jnp.exp(_distances(x, segments))
     return jnp.where(relative == 0, 0, divide(relative, segments.spread(segments.sum(relative))))
 
 
@@ -81,17 +82,19 @@ def _softmax_backward(saved: tuple[Array, Segments], cotangent: Array) -> tuple[
 
 
 def _normalise(
-    distance: Array, occupied: Array, segments: Segments, *others: Array
-) -> tuple[Array, Array, list[Array]]:
-    """The log-softmax, each segment's log of the sum of `exp(distance)`, and its sums of `others`.
+    distance: Array, segments: Segments, *others: Array
+) -> tuple[Array, Array, Array, list[Array]]:
+    """The log-softmax and, for each segment, the log-sum-exp of `distance`, whether it has a
+    softmax, and its sums of `others`.
 
     Each maximum's `exp(0) = 1` is summed separately, so that a tiny remainder is not rounded away.
     """
     top = (distance == 0).astype(distance.dtype)
     remainder, tops, *sums = segments.sums(jnp.exp(distance) - top, top, *others)
+    occupied = remainder + tops != 0  # Also true of NaN, which must reach the gradient.
     log_total = jnp.log1p(remainder + (tops - occupied.astype(tops.dtype)))
     log_p = jnp.where(distance == -jnp.inf, -jnp.inf, distance - segments.spread(log_total))
-    return log_p, log_total, sums
+    return log_p, log_total, occupied, sums
 
 
 def _through_log_softmax(log_p: Array, cotangent: Array, total: Array, rest: Array) -> Array:
@@ -101,8 +104,7 @@ def _through_log_softmax(log_p: Array, cotangent: Array, total: Array, rest: Arr
 
 
 def _log_softmax_forward(x: Array, segments: Segments) -> tuple[Array, Any]:
-    distance, occupied = _distances(x, segments)
-    log_p, _, _ = _normalise(distance, occupied, segments)
+    log_p, _, occupied, _ = _normalise(_distances(x, segments), segments)
     return log_p, (log_p, occupied, segments)
 
 
@@ -114,18 +116,21 @@ def _log_softmax_backward(saved: Any, cotangent: Array) -> tuple[Array, None]:
 
 
 def _cross_entropy_forward(x: Array, labels: Array, segments: Segments) -> tuple[Any, Any]:
-    """Each segment's loss and, without a gradient, its label mass and whether it has a softmax.
+    """The results of `cross_entropy`, with the loss on the first shard only.
 
     With `d` the distances and `L` their log-sum-exp, the loss is `sum(labels) * L + sum(labels *
     -d)`. Neither term is negative, so nothing cancels. All sums take one scatter, and they include
     those that the backward pass needs.
     """
-    distance, occupied = _distances(x, segments)
+    distance = _distances(x, segments)
     # The derivative in the label of an impossible entry would be infinite, and counts as 0.
     labels = jnp.where(distance == -jnp.inf, lax.stop_gradient(labels), labels)
     terms = times(labels, -distance), labels, jnp.where(distance == 0, 0, labels)
-    log_p, log_total, (linear, mass, rest) = _normalise(distance, occupied, segments, *terms)
-    results = mass * log_total + linear, lax.stop_gradient(mass), occupied
+    log_p, log_total, occupied, (linear, mass, rest) = _normalise(distance, segments, *terms)
+    loss = mass * log_total + linear
+    if segments.axes:
+        loss = jnp.where(shard_start(1, segments.axes) == 0, loss, 0)  # See `cross_entropy`.
+    results = loss, lax.stop_gradient(mass), occupied
     return results, (log_p, labels, mass, rest, occupied, segments)
 
 
@@ -138,4 +143,16 @@ def _cross_entropy_backward(saved: Any, cotangents: Any) -> tuple[Array, Array, 
 
 softmax = _with_rule(_softmax_forward, _softmax_backward)
 log_softmax = _with_rule(_log_softmax_forward, _log_softmax_backward)
-cross_entropy = _with_rule(_cross_entropy_forward, _cross_entropy_backward)
+_cross_entropy = _with_rule(_cross_entropy_forward, _cross_entropy_backward)
+
+
+def cross_entropy(
+    x: Array, labels: Array, segments: Segments, *, autodiff: bool
+) -> tuple[Array, Array, Array]:
+    """Each segment's loss and, without a gradient, its label mass and whether it has a softmax.
+
+    Each shard may have its own cotangent for the loss, and the backward rule needs their sum. So
+    the loss reaches all shards by a `psum` outside the rule, whose transpose is that sum.
+    """
+    loss, mass, occupied = _cross_entropy(x, labels, segments, autodiff=autodiff)
+    return lax.psum(loss, segments.axes) if segments.axes else loss, mass, occupied

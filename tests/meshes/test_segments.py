@@ -78,9 +78,10 @@ def test_global_arrays(kind, spec, set_mesh):
         got = program(*args)
     check(got)
     assert got[1][1].sharding.is_equivalent_to(args[0].sharding, 2)
-    # One row for each segment, and under Auto axes one more for 64 entries.
+    # One row for each segment, and under Auto axes one more for 64 entries. A row has 4 heads, and
+    # the loss takes 5 sums at once.
     rows = 9 + (0 if kind == EXPLICIT else 1000 // 64)
-    assert max(found.entries for found in collectives(program)) <= rows * 4
+    assert max(found.entries for found in collectives(program)) <= rows * 4 * 5
 
 
 @pytest.mark.parametrize(
@@ -130,6 +131,18 @@ def test_bad_offsets_reach_every_shard_and_checkify():
         function = jax.jit(checkify.checkify(jaxloss.sequence_softmax))
         error, p = function(place(mesh, X, "data"), np.array([0, 5, 1001]))
     assert "offsets must ascend within [0, 1000]" in error.get() and np.isnan(np.asarray(p)).all()
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
+def test_a_segment_of_nan_on_one_shard_reaches_every_result_and_gradient(kind):
+    """The maximum over shards drops NaN, and the other shards have -inf for this segment."""
+    mesh, x = cpu_mesh((4, 2), kind), X.copy()
+    x[:3] = np.nan
+    args = [place(mesh, a, "data") for a in (x, PROBE, LABELS, SORTED, np.ones(1000, bool))]
+    *softmaxes, (loss, gradient) = jax.jit(all_functions)(*args, LENGTHS)
+    assert np.isnan(loss)
+    for result in map(np.asarray, (*jax.tree.leaves(softmaxes), gradient)):
+        assert np.isnan(result[:3]).all() and not np.isnan(result[3:]).any()
 
 
 def test_errors():

@@ -220,6 +220,15 @@ def test_bad_masks(options, error, message):
         jaxloss.cross_entropy(X, SOFT, **options)
 
 
+def test_a_vector_that_would_miss_the_class_axis_is_refused():
+    x, labels = X[:, :4], np.zeros(4, int)
+    has = np.array([True, True, False, True])
+    with pytest.raises(ValueError, match=r"along the last axis.*shape \(4, 1\)"):
+        jaxloss.cross_entropy(x, labels, axis=0, class_mask=has)
+    got = jaxloss.cross_entropy(x, labels, axis=0, class_mask=has[:, None])
+    close(got, jaxloss.cross_entropy(x.T, labels, class_mask=has))
+
+
 def test_vmap_over_the_masks_alone():
     masks = np.stack([HAS, ~HAS])
     got = jax.vmap(lambda has: jaxloss.cross_entropy(X, SOFT, class_mask=has))(masks)

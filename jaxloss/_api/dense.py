@@ -85,7 +85,8 @@ def cross_entropy(
             or the padding of a list. It broadcasts to `logits`. Those classes get no probability,
             smoothing or gradient, whatever they hold, and do not count in `C`. Soft labels on
             them are dropped, and a class index on one is an error. A row with no class is ignored.
-            For an additive mask of 0 and -inf, pass `additive == 0`.
+            For an additive mask of 0 and -inf, pass `additive == 0`. Under `vocab_axis_name` it
+            covers this shard's classes.
         weights: A factor for each row, of any sign. Broadcasts to the batch shape. If signed
             weights sum to about 0 or less, as centred advantages do, a mean needs `normalizer`.
         class_weights: A factor for each class, `[C]`. Under `vocab_axis_name`, either all of

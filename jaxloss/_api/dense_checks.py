@@ -231,11 +231,17 @@ def check_rows(name: str, array: Any, batch: tuple[int, ...], axis: int) -> Any:
 
 def _check_class_mask(class_mask: Any, shape: tuple[int, ...], axis: int) -> Any:
     """The class mask with the rank of the logits, whose `shape` is that of this shard."""
+    by_class = (shape[axis], *[1] * (len(shape) - 1 - axis))
     if not checks.broadcasts_to(class_mask.shape, shape):
-        by_class = (shape[axis], *[1] * (len(shape) - 1 - axis))
         raise ValueError(
             f"class_mask {class_mask.shape} must broadcast to logits {shape}, whose classes lie on "
             f"axis={axis}; one mask for all rows has shape {by_class}, and mask= ignores whole rows"
+        )
+    if class_mask.shape == (shape[axis],) != by_class and shape[axis] > 1:
+        raise ValueError(
+            f"class_mask {class_mask.shape} has an entry for each class on axis={axis} of logits "
+            f"{shape}, but would broadcast along the last axis; give it shape {by_class} to mask "
+            "classes, or use mask= to ignore rows"
         )
     return class_mask.reshape((1,) * (len(shape) - class_mask.ndim) + class_mask.shape)
 

@@ -91,13 +91,13 @@ def focal_loss(
     with errors_of("focal_loss"):
         if gamma is None:
             raise TypeError("gamma must be a real number, got None; 0 gives cross entropy")
-        gamma = scalar("gamma", gamma, off=0)
+        exponent = scalar("gamma", gamma, off=0)  # None if it is known to be 0.
         inputs = prepare(
             "logits",
             logits,
             labels,
-            formula=None if gamma is None else Formula(_of_row, safe_at_zero=True),
-            constants=gamma,
+            formula=None if exponent is None else Formula(_of_row, safe_at_zero=True),
+            constants=exponent,
             indices_only=True,
             axis=axis,
             ignore_index=ignore_index,

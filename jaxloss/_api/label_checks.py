@@ -41,7 +41,7 @@ class Masks:
         known = np.moveaxis(known.astype(bool), self.axis, -1)[..., : self.classes]
         return np.broadcast_to(known, (*known.shape[:-1], self.classes))
 
-    def known_rows(self) -> np.ndarray | None:
+    def kept_rows(self) -> np.ndarray | None:
         """Which rows the masks keep, or None if that is not known."""
         kept = np.True_ if self.mask is None else checks.concrete(self.mask)
         if kept is None or self.class_mask is None:
@@ -107,7 +107,7 @@ def check_label_range(
 
 def check_indices(labels: Any, masks: Masks, ignore_index: int | None) -> None:
     """Raises if a label that is not ignored is known not to be one of its row's classes."""
-    if (values := checks.concrete(labels)) is None or (kept := masks.known_rows()) is None:
+    if (values := checks.concrete(labels)) is None or (kept := masks.kept_rows()) is None:
         return
     check_label_range(values, kept, masks.batch, ignore_index, masks.classes)
     if masks.known_classes is None:
@@ -137,7 +137,7 @@ def known_rows(inputs: Inputs, batch: tuple[int, ...]) -> np.ndarray | None:
 
 def check_counts(labels: Any, masks: Masks) -> None:
     """Raises for a negative entry in a kept row of integer labels shaped like the input."""
-    if (values := checks.concrete(labels)) is None or (kept := masks.known_rows()) is None:
+    if (values := checks.concrete(labels)) is None or (kept := masks.kept_rows()) is None:
         return
     if (bad := np.asarray((masks.without_absent(values) < 0).any(-1) & kept)).any():
         raise ValueError(
@@ -160,7 +160,7 @@ def check_denominator(
     weights = checks.concrete(weights)
     if weights is None or not (weights < 0).any():
         return
-    kept, batch = masks.known_rows(), masks.batch
+    kept, batch = masks.kept_rows(), masks.batch
     values = np.zeros((), int) if labels is None else checks.concrete(labels)
     if kept is None or values is None:
         return

@@ -99,8 +99,8 @@ def sharded_cross_entropy(
 ) -> Any:
     """`cross_entropy` with the classes split over a mesh, so that no device needs whole rows.
 
-    It opens a `shard_map`, in which shards exchange a few numbers for each row through one
-    `lax.pmax` and one `lax.psum`. A class count that does not divide is padded inside. Within
+    It opens a `shard_map`, in which shards exchange a few numbers for each row through
+    `lax.pmax` and `lax.psum`. A class count that does not divide is padded inside. Within
     your own `shard_map`, call `cross_entropy(..., vocab_axis_name=...)` instead.
 
     Args:

@@ -6,6 +6,7 @@ on request wherever it can, and by default only where it is also faster.
 
 Which platform a program is for is not known until it is lowered. A back end that is chosen here
 therefore has a portable one beside it, in a `lax.platform_dependent` or as a kernel's `Fallback`.
+Small calls in a process on a CPU trace only the CPU's formulation, which any platform can run.
 """
 
 import dataclasses

@@ -1,9 +1,9 @@
 """A block's statistics and their gradient, laid out for XLA's CPU back end.
 
-XLA hands a reduction to a library, and first writes its operand to memory. For the exponentials
-that is free: they go into the gradient's buffer, and the gradient scales them in place. Any other
-sum would hold a temporary of the logits' size. So in a `large` block its terms are first added up
-across a few slabs of classes, in the loop that computes them.
+XLA hands a reduction to the YNNPACK library, and first writes its operand to memory. For the
+exponentials of float32 logits that is free: they go into the gradient's buffer, and the gradient
+scales them in place. Any other sum would hold a temporary of the logits' size. So in a `large`
+block its terms are first added up across a few slabs of classes, in the loop that computes them.
 
 No loop over the logits selects by the row mask, as that keeps LLVM from vectorising short rows.
 Ignored rows are computed like all others, and their results are dropped.
@@ -34,7 +34,8 @@ def _in_slabs(join: Callable[..., Array], reduce: Callable[..., Array], x: Any, 
         return reduce(x, axis, keepdims=True)
     slabs = [lax.slice_in_dim(x, i * width, (i + 1) * width, axis=axis) for i in range(_SLABS)]
     joined = functools.reduce(join, slabs)
-    # The library has no select. Without one it would take the joins too, and each slab be stored.
+    # This select changes no value. The library cannot run it, and so leaves the joins to XLA's
+    # loop. Otherwise it would take them too, and each slab would be stored for it.
     result = reduce(keep(joined != 0, joined), axis, keepdims=True)
     rest = lax.slice_in_dim(x, _SLABS * width, size, axis=axis)
     return join(result, reduce(rest, axis, keepdims=True)) if size % _SLABS else result
@@ -119,7 +120,9 @@ def _exponentials(column: Array, block: Block, row: RowStats) -> Array:
 def gradient(large: bool, block: Block, row: RowStats, cotangent: Sums) -> Array:
     """The gradient in the logits. Ignored rows get finite terms, and a cotangent of 0 on them."""
     d_sums, column = masked_cotangent(block, cotangent), _columns(large, block)
-    if large and block.row_mask is not None:  # This changes no value, but see `_columns`.
+    if large and block.row_mask is not None:
+        # The divisor is 2 only where the cotangent is 0, so no value changes. But XLA stores a
+        # quotient, and would otherwise repeat the row's select for each class.
         divisor = keep(block.row_mask, jnp.ones_like(row.shift), 2)
         d_sums = jax.tree.map(lambda x: x / divisor, d_sums)
     # A soft-cap's slope would need a second buffer, so its exponentials are computed again.

@@ -161,7 +161,7 @@ def weighted_loss(result: Objective, targets: Targets) -> Array:
 
 
 def weigh(result: Objective, row: RowStats, targets: Targets, options: Options) -> Rows:
-    """The weighted loss and metrics of each row. The class axis stays at size 1."""
+    """The weighted loss and metrics of each row, in the shape of `result`."""
     mass = result.mass if Want.CLASS_WEIGHTS in options.wants else None
     rows = to_rows(weighted_loss(result, targets), mass, targets)
     if row.argmax is None:

@@ -28,7 +28,8 @@ At the target, the cotangent of `d[t]` replaces the first term. For plain cross 
 are sums over those classes. `rebase` moves them to another shift, and sums with the same shift add.
 
 Probabilities and log-probabilities are blocks whose score is the log-probability, with no `E`.
-Arrays with one value for each row keep the class axis, at size 1.
+Arrays with one value for each row keep the class axis at size 1, for as long as they must
+broadcast against a block.
 """
 
 import dataclasses
@@ -321,8 +322,9 @@ def _pick_tangent(axis: int, primals: Any, tangents: Any) -> tuple[Array, Array]
 def holds(block: Block, column: Array) -> Array:
     """True for rows that count and whose `column` is one of their classes in this block."""
     has_target = (column >= 0) & (column < block.values.shape[block.form.axis])
-    # The caller's mask has been checked at a class index already. But the softmax needs
-    # ignored rows too, and those may have no class at all.
+    # Reading the class mask at `column` costs a gather, which a class index does not need: one
+    # that the mask leaves out has made its row invalid. Only the softmax reads ignored rows too,
+    # and those may have no class at all.
     wants = block.form.wants
     checked = block.label is not None and Want.CLASS_MASK in wants and Want.SOFTMAX not in wants
     if block.class_mask is not None and not checked:

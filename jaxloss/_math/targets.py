@@ -14,7 +14,7 @@ from jaxloss._sharding.layout import follow
 
 
 class Targets(NamedTuple):
-    """Every field has the input's rank. In all but `soft`, the class axis has size 1."""
+    """`soft` is shaped like the input. The others hold one value for each row, as in `stats`."""
 
     label: Array | None  # An int32 class, 0 in ignored and invalid rows.
     soft: Array | None  # Ignored rows may hold anything.

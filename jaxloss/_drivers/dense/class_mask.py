@@ -40,7 +40,8 @@ def read_class_mask(inputs: Inputs) -> RowClasses:
     first, real, _ = describe_columns(column, axis, None, options)
     mask = keep(real, given != 0, False)
 
-    # One sum gives two results, so that the mask is read once.
+    # One sum gives two results, so that the mask is read once. Its low bits count the row's
+    # classes, and its top bit is set if the label is one of them.
     terms, indices = mask.astype(jnp.uint32), checks.is_integer(inputs.labels)
     if indices:
         label = checks.saturate(for_each_row(inputs.labels, values, axis), options.classes)

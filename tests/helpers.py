@@ -140,8 +140,12 @@ def every_option(batch, width, classes=None):
 @contextlib.contextmanager
 def gpu_formulation():
     """Makes the CPU run the formulation that CUDA gets."""
+
+    def on_cuda(*args, default=None, cuda=None, **_):
+        return (cuda or default)(*args)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, **_: cuda(*args))
+        patch.setattr(jax.lax, "platform_dependent", on_cuda)
         patch.setattr(choice, "_FEWEST_FOR_GPU", 0)
         patch.setattr(choice, "_FEWEST_IN_SLABS", INF)
         jax.clear_caches()

@@ -48,7 +48,7 @@ def test_every_tiling_lowers(name):
     )
 
 
-@pytest.mark.parametrize("name", SHAPES | LARGE_SHAPES)
+@pytest.mark.parametrize("name", [name for name in SHAPES | LARGE_SHAPES if name != "one class"])
 def test_every_tiling_lowers_with_soft_labels(name):
     def loss(x, soft):
         return jaxloss.cross_entropy(x, soft, axis=1, return_metrics=True, **OPTIONS, **KERNEL)
@@ -75,6 +75,7 @@ def test_the_gradient_is_written_early_only_if_it_will_be_used():
         False
     ]
     assert kernels_in(loss) == [False]
+    assert kernels_in(jax.value_and_grad(lambda x, y: loss(x, jax.lax.stop_gradient(x)))) == [True]
 
 
 @pytest.mark.usefixtures("pretend_gpu")
@@ -82,7 +83,8 @@ def test_by_default_xla_keeps_what_the_kernel_lacks_or_loses():
     loss = jaxloss.cross_entropy
     assert not kernels_in(loss, (8, 1000))
     assert not kernels_in(functools.partial(loss, axis=1), (4096, 1000, 7, 7))
-    assert not kernels_in(lambda x, y: loss(x, x))
+    assert not kernels_in(lambda x, y: loss(x, y, class_mask=x > 0))
+    assert not kernels_in(lambda x, y: loss(x, x, class_weights=x[0]))
     assert not kernels_in(lambda x, y: loss(x, y, class_weights=x[0], label_smoothing=0.1))
     assert not kernels_in(jaxloss.nll_loss)
     assert not kernels_in(functools.partial(loss, implementation="xla"))

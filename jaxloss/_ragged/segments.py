@@ -76,6 +76,10 @@ class Segments:
     def max(self, x: Array) -> Array:
         return self._reduce(_MAX, x)
 
+    def real(self, table: Array) -> Array:
+        """True for every row of `table` but that of the entries in no segment."""
+        return leading(jnp.arange(table.shape[0]) < self.count, table.ndim)
+
     def spread(self, table: Array) -> Array:
         """Gives each entry its segment's row of `table`."""
         return _look_up(table, self.ids)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxloss._jax.mapped import with_axes_bound
 from jaxloss._jax.refusals import refusing_forward_mode
-from jaxloss._math.numerics import divide, leading, times
+from jaxloss._math.numerics import divide, times
 from jaxloss._ragged.segments import Segments
 from jaxloss._sharding.axes import shard_start, vary_alike
 
@@ -54,8 +54,7 @@ def _distances(x: Array, segments: Segments) -> Array:
     largest = segments.max(lax.stop_gradient(x))
     # A maximum over shards can drop NaN, so a segment whose maximum is -inf may still hold one.
     # Only the last row, which the entries in no segment look up, keeps that value.
-    is_segment = leading(jnp.arange(largest.shape[0]) < segments.count, largest.ndim)
-    shift = segments.spread(jnp.where(is_segment & (largest == -jnp.inf), 0, largest))
+    shift = segments.spread(jnp.where(segments.real(largest) & (largest == -jnp.inf), 0, largest))
     return jnp.where((x == -jnp.inf) | (shift == -jnp.inf), -jnp.inf, x - shift)
 
 

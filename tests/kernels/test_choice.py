@@ -268,7 +268,7 @@ def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
         ("runs on a CUDA GPU.* for cpu", lambda: loss(x, labels)),
         ("runs on a CUDA GPU.* for cpu", lambda: jax.jit(jax.grad(loss))(x, labels)),
         ("runs on a CUDA GPU.* for cpu", lambda: softmax(x)),
-        ("not soft labels", lambda: loss(x, x)),
+        ("class_mask", lambda: loss(x, labels, class_mask=np.ones(6, bool))),
         ("but not both", lambda: loss(x, labels, **both)),
         ("would gather", lambda: loss(place(cpu_mesh(), x, "data"), np.asarray(labels))),
         ("no mesh axis splits", lambda: softmax(place(cpu_mesh(kind=EXPLICIT), x, "data"))),

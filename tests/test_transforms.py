@@ -13,7 +13,16 @@ from jax.sharding import PartitionSpec as P
 
 import jaxloss
 from tests.calls import BY_ROW, NAMES, arguments, call, scalar
-from tests.helpers import EXPLICIT, close, cpu_mesh, head_problem, near, place, problem
+from tests.helpers import (
+    EXPLICIT,
+    close,
+    cpu_mesh,
+    gpu_formulation,
+    head_problem,
+    near,
+    place,
+    problem,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -208,6 +217,19 @@ def test_vmap_of_a_padded_head_over_an_explicit_axis():
     close(got, loss(hidden, table, labels, reduction="none", precision="highest"))
 
 
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("shared", ["class mask", "logits too"])
+def test_vmap_over_an_explicit_axis_with_shared_rows(shared, soft):
+    mesh, (x, labels) = cpu_mesh(kind=EXPLICIT), problem((8, 3, 6), soft=soft, classes=5)
+    has, axes = np.tile(np.arange(6) < 5, (3, 1)), (0 if shared == "class mask" else None, 0)
+    step = jax.value_and_grad(functools.partial(jaxloss.cross_entropy, class_mask=has))
+    step, x = jax.jit(jax.vmap(step, axes)), x if axes[0] == 0 else x[0]
+    want = step(x, labels)
+    with jax.set_mesh(mesh):
+        got = step(place(mesh, x, *["data"] * (axes[0] == 0)), place(mesh, labels, "data"))
+    jax.tree.map(close, got, want)
+
+
 def test_vmap_over_nothing():
     value, gradient = jax.vmap(jax.value_and_grad(jaxloss.cross_entropy))(X[:0], Y[:0])
     assert (value.shape, gradient.shape) == ((0,), X[:0].shape)
@@ -232,7 +254,8 @@ def test_gpu_reducers_hold_no_call():
     def loss(x, y):
         return jaxloss.cross_entropy(x, y, return_metrics=True, **OPTIONS)
 
-    text = jax.export.export(jax.jit(loss), platforms=["cuda"])(X[0], Y[0]).mlir_module()
+    with gpu_formulation():
+        text = jax.export.export(jax.jit(loss), platforms=["cuda"])(X[0], Y[0]).mlir_module()
     reducers = re.findall(r"reducer\(.*?stablehlo.return", text, re.DOTALL)
     assert len(reducers) >= 2
     assert not any("call @" in body for body in reducers)

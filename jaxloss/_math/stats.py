@@ -43,6 +43,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxloss._jax.mapped import mapped_alike
 from jaxloss._math.numerics import compute_type, log_probability, tanh, times
 from jaxloss._math.product import Product
 from jaxloss._sharding.layout import follow, shown_sharding
@@ -305,7 +306,8 @@ def _entry(x: Array, column: Array, axis: int) -> Array:
         if all(size == 1 for size in x.shape[:axis] + x.shape[axis + 1 :]):
             return look_up(x.reshape(-1), column)  # All rows share one, as with class weights.
         x = follow(jnp.broadcast_to(x, shape), column)
-    return jnp.take_along_axis(x, column, axis, mode="clip")
+    # JAX cannot index an array that a `vmap` shares by examples that an Explicit axis splits.
+    return jnp.take_along_axis(mapped_alike(x, column), column, axis, mode="clip")
 
 
 pick = jax.custom_jvp(_entry, nondiff_argnums=(2,))

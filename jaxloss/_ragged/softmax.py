@@ -55,7 +55,8 @@ def _distances(x: Array, segments: Segments) -> Array:
     # A maximum over shards can drop NaN, so a segment whose maximum is -inf may still hold one.
     # Only the last row, which the entries in no segment look up, keeps that value.
     shift = segments.spread(jnp.where(segments.real(largest) & (largest == -jnp.inf), 0, largest))
-    return jnp.where((x == -jnp.inf) | (shift == -jnp.inf), -jnp.inf, x - shift)
+    distance = x - jnp.maximum(shift, jnp.finfo(x.dtype).min)  # `checkify` would flag inf - inf.
+    return jnp.where((x == -jnp.inf) | (shift == -jnp.inf), -jnp.inf, distance)
 
 
 def probabilities(x: Array, segments: Segments) -> Array:

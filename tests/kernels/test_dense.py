@@ -32,7 +32,7 @@ SHAPES = {
     "two blocks, skewed": ((3, 50257), BF16),
     "four blocks": ((2, 40008), F32),
     "inner axis": ((2, 19, 7, 19), BF16),
-    "inner axis, three steps": ((1, 45, 1026), F32),
+    "inner axis, three steps": ((2, 45, 1026), F32),
     "short inner axis": ((3, 70, 5), BF16),
 }
 LARGE_SHAPES = {

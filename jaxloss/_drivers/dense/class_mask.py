@@ -38,7 +38,7 @@ def read_class_mask(inputs: Inputs) -> RowClasses:
     shape[axis] = values.shape[axis]
     given = follow(jnp.broadcast_to(inputs.class_mask, shape), values)
     first, real, _ = describe_columns(column, axis, None, options)
-    mask = keep(real, given != 0, False)
+    mask = keep(real, given.astype(bool), False)
 
     # One sum gives two results, so that the mask is read once. Its low bits count the row's
     # classes, and its top bit is set if the label is one of them.

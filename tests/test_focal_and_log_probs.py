@@ -120,6 +120,7 @@ def test_labels_must_be_class_indices(function):
         function(X, LABELS * 0 + 8)
 
 
+@jax.default_matmul_precision("highest")  # A GPU would round the operands of each matmul.
 def test_log_probs_is_the_twin_of_linear_log_probs():
     hidden, table, _, labels = head_problem((2, 5), 4, 12, classes=10)
     options = {"return_entropy": True, "softcap": 4.0, "num_classes": 10}

@@ -77,8 +77,9 @@ def arguments(name, rows=70, seed=0, dtype=np.float32):
         "segment_ids": rng.integers(-1, _SEGMENTS - 1, size=rows, dtype=np.int32),
         "lengths": np.int32([rows // (2 + seed), 0, rows // 3]),
     }
-    labelled = np.arange(_COLUMNS)[None] == others["labels"][:, None]
-    others["class_mask"] = labelled | (rng.random(wide.shape) < 0.7)
+    others["class_mask"] = (np.arange(_COLUMNS)[None] % 2 == 0) | (rng.random(wide.shape) < 0.5)
+    if "class_mask" in _ARRAYS[name]:
+        others["labels"] &= ~1  # The masks of all seeds keep the even classes.
     return tuple(
         {key.replace("soft", "labels"): some[key] for key in _ARRAYS[name].split() if key in some}
         for some in (floats, others)

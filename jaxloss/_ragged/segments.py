@@ -76,9 +76,12 @@ class Segments:
     def max(self, x: Array) -> Array:
         return self._reduce(_MAX, x)
 
-    def real(self, table: Array) -> Array:
-        """True for every row of `table` but that of the entries in no segment."""
-        return leading(jnp.arange(table.shape[0]) < self.count, table.ndim)
+    def outside(self, table: Array, value: float) -> Array:
+        """`table` with `value` for the entries in no segment.
+
+        A CPU would repeat a select for each entry that looks the table up, but stores an update.
+        """
+        return lax.dynamic_update_index_in_dim(table, jnp.full_like(table[0], value), self.count, 0)
 
     def spread(self, table: Array) -> Array:
         """Gives each entry its segment's row of `table`."""

@@ -89,7 +89,7 @@ class _Stretch:
         """Evaluates the rule. `total(n, x)` gives each entry its span's n-th total."""
         numbers = itertools.count()
         methods = dict.fromkeys(_TOTALS, lambda x: total(next(numbers), x))
-        groups = types.SimpleNamespace(spread=lambda x: x, real=lambda _: True, **methods)
+        groups = types.SimpleNamespace(spread=lambda x: x, outside=lambda x, _: x, **methods)
         return self.rule.function(groups, place + self.index * STRETCH, entries, self.scalars)
 
 

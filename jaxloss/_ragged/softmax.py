@@ -53,8 +53,7 @@ def _distances(x: Array, segments: Segments) -> Array:
     """Each entry minus the maximum of its segment, or -inf if it is masked or in no segment."""
     largest = segments.max(lax.stop_gradient(x))
     # A maximum over shards can drop NaN, so a segment whose maximum is -inf may still hold one.
-    # Only the last row, which the entries in no segment look up, keeps that value.
-    shift = segments.spread(jnp.where(segments.real(largest) & (largest == -jnp.inf), 0, largest))
+    shift = segments.spread(segments.outside(jnp.where(largest == -jnp.inf, 0, largest), -jnp.inf))
     distance = x - jnp.maximum(shift, jnp.finfo(x.dtype).min)  # `checkify` would flag inf - inf.
     return jnp.where((x == -jnp.inf) | (shift == -jnp.inf), -jnp.inf, distance)
 

@@ -46,14 +46,19 @@ sum_in_slabs = functools.partial(
 )
 
 
-def _columns(large: bool, block: Block) -> Array:
-    """The column numbers, stored if `large`, since within a loop XLA would count in 64 bits.
+def stored(x: Array) -> Array:
+    """`x`, which a loop over the logits then reads from memory instead of computing it again.
 
     XLA stores the result of a division, instead of repeating it for each entry that it is broadcast
     to. Up to JAX 0.10, a barrier alone does not have that effect.
     """
+    return lax.div(x, lax.optimization_barrier(jnp.ones((), x.dtype)))
+
+
+def _columns(large: bool, block: Block) -> Array:
+    """The column numbers, stored if `large`, since within a loop XLA would count in 64 bits."""
     column = stats.columns(block.values, block.form.axis)
-    return lax.div(column, lax.optimization_barrier(jnp.int32(1))) if large else column
+    return stored(column) if large else column
 
 
 def _find_argmax(x: Array, block: Block) -> Argmax:
@@ -93,6 +98,8 @@ def _in_turns(block: Block, row: RowStats) -> Sums:
 def measure(large: bool, block: Block) -> RowStats:
     """The statistics of a block of logits whose classes lie on one device."""
     row = stats.find_shift(block, _find_argmax if large else stats.find_argmax)
+    if large:  # Otherwise the label would be checked again for each class.
+        row = row._replace(target=jax.tree.map(stored, row.target))
     if large and block.form.softcap is not None:
         sums = _in_turns(block, row)
     else:

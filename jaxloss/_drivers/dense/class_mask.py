@@ -39,19 +39,21 @@ def read_class_mask(inputs: Inputs) -> RowClasses:
     given = follow(jnp.broadcast_to(inputs.class_mask, shape), values)
     first, real, _ = describe_columns(column, axis, None, options)
     mask = keep(real, given.astype(bool), False)
+    for_cpu = choice.is_large_for_cpu(mask) and count_parts(values, axis) == 1
 
     # One sum gives two results, so that the mask is read once. Its low bits count the row's
     # classes, and its top bit is set if the label is one of them.
     terms, indices = mask.astype(jnp.uint32), checks.is_integer(inputs.labels)
     if indices:
-        label = checks.saturate(for_each_row(inputs.labels, values, axis), options.classes)
-        terms = jnp.where(column == label - first, terms * (_AT_LABEL + 1), terms)
+        label = checks.saturate(for_each_row(inputs.labels, values, axis), options.classes) - first
+        if for_cpu:
+            column, label = xla_cpu.stored(column), xla_cpu.stored(label)
+        terms = jnp.where(column == label, terms * (_AT_LABEL + 1), terms)
     numeric = given.dtype != bool
 
     def add_up(x: Array) -> Array:
         x = x.astype(jnp.uint32)
-        in_slabs = choice.is_large_for_cpu(x) and count_parts(values, axis) == 1
-        total = xla_cpu.sum_in_slabs(x, axis) if in_slabs else x.sum(axis, jnp.uint32)
+        total = xla_cpu.sum_in_slabs(x, axis) if for_cpu else x.sum(axis, jnp.uint32)
         return for_each_row(total, values, axis)
 
     sums = vary_alike(jax.tree.map(add_up, (terms, mask & (given != 1) if numeric else None)))

@@ -57,8 +57,8 @@ NEEDS_LOGITS = Want.TEACHER | Want.PICKS | Want.TOP_K
 _HEAD_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.ENTROPY | Want.FORMULA | NEEDS_LOGITS
 _DENSE_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.SOFTMAX | Want.FORMULA
 _DENSE_KERNEL |= Want.ENTROPY | Want.SOFT_LABELS
-# This kernel also differentiates the loss itself, with a `log1p` and an `expm1` that are accurate
-# enough for the gradient of cross entropy, but not for an arbitrary formula.
+# This kernel also differentiates the loss itself, with a `log1p` that is accurate enough for the
+# gradient of cross entropy, but not for an arbitrary formula.
 _ONE_PASS_KERNEL = _ALL_CAN | Want.SMOOTHING | Want.SOFT_LABELS
 _BY_CLASS = Want.WEIGHTED_SMOOTHING | Want.WEIGHTED_SOFT_LABELS
 # Off the label, the gradient must be the exponential times one factor for each row.

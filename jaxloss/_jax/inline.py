@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-# Replacements for primitives that Mosaic GPU cannot lower. Those for `log1p` and `expm1` lose
-# relative accuracy near 0. That is safe: XLA computes the loss from the kernel's sums, and the
-# kernel uses these two only for the objective's gradient, where a small absolute error is enough.
+# Replacements for primitives that Mosaic GPU cannot lower. That for `log1p` loses relative
+# accuracy near 0. That is safe: XLA computes the loss from the kernel's sums, and the
+# kernel uses it only for the objective's gradient, where a small absolute error is enough.
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "log1p": lambda x: jnp.log(1 + x),
-    "expm1": lambda x: jnp.exp(x) - 1,
     "add_any": jnp.add,
     "stop_gradient": lambda x: x,
 }

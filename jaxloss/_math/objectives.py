@@ -109,5 +109,8 @@ def _normalise(shifted_target: Array, sum_exp_others: Array, soft: bool) -> tupl
     if soft:
         near &= sum_exp_others < 1
     anchor, below = jnp.where(near, shifted_target, 0), jnp.where(near, 0, shifted_target)
-    log_excess = jnp.log1p(sum_exp_others * jnp.exp(-anchor) + jnp.expm1(below))
+    # One of the two is 0, so one exponential serves for both. `power - 1` needs no `expm1`,
+    # since a target that is not near has a loss of at least log 2.
+    power = jnp.exp(below - anchor)
+    log_excess = jnp.log1p(jnp.where(near, sum_exp_others * power, sum_exp_others + (power - 1)))
     return log_excess + anchor, log_excess - below

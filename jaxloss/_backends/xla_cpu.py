@@ -47,10 +47,10 @@ sum_in_slabs = functools.partial(
 
 
 def stored(x: Array) -> Array:
-    """`x`, which a loop over the logits then reads from memory instead of computing it again.
+    """The integers `x`, which a loop over the logits then reads instead of computing them again.
 
     XLA stores the result of a division, instead of repeating it for each entry that it is broadcast
-    to. Up to JAX 0.10, a barrier alone does not have that effect.
+    to. Up to JAX 0.10, neither a barrier alone nor a float's division by 1 has that effect.
     """
     return lax.div(x, lax.optimization_barrier(jnp.ones((), x.dtype)))
 
@@ -129,7 +129,8 @@ def gradient(large: bool, block: Block, row: RowStats, cotangent: Sums) -> Array
     d_sums, column = masked_cotangent(block, cotangent), _columns(large, block)
     if large and block.row_mask is not None:
         # The divisor is 2 only where the cotangent is 0, so no value changes. But XLA stores a
-        # quotient, and would otherwise repeat the row's select for each class.
+        # quotient, and would otherwise repeat the row's select for each class. `stored` does
+        # not work on floats.
         divisor = keep(block.row_mask, jnp.ones_like(row.shift), 2)
         d_sums = jax.tree.map(lambda x: x / divisor, d_sums)
     # A soft-cap's slope would need a second buffer, so its exponentials are computed again.

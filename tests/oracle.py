@@ -29,6 +29,14 @@ def log_softmax(z, axis):
     return z - np.log(np.exp(z).sum(axis, keepdims=True))
 
 
+def tempered(x, temperature, softcap):
+    """The final logits. A logit of -inf stays so, which complex arithmetic would make NaN."""
+    banned = x.real == -np.inf
+    x = np.where(banned, 0, x)
+    x = x if softcap is None else softcap * np.tanh(x / softcap)
+    return np.where(banned, -np.inf, x / np.asarray(temperature)[..., None])
+
+
 def dense(
     x,
     labels,
@@ -51,7 +59,8 @@ def dense(
 ):
     """The loss, the metrics, the softmax and the gradient of the summed result in `x`.
 
-    With `gamma` it is the focal loss, for which `gradient` is None.
+    With `gamma` it is the focal loss, for which `gradient` is None. A row of soft labels that is 0
+    in all of its classes is ignored, as a masked row is.
     """
     has = np.moveaxis(np.broadcast_to(class_mask, np.shape(x)), axis, -1)[..., :num_classes] != 0
     x, labels = np.moveaxis(wide(x), axis, -1), np.asarray(labels)
@@ -64,30 +73,33 @@ def dense(
         y = (labels[..., None] == np.arange(classes)).astype(float)
     else:
         y = np.moveaxis(wide(labels), axis, -1)[..., :classes]
-    x, y = np.where(has, x[..., :classes], 0), np.where(has, y, 0)
+        kept = kept & ((has & (y.real != 0)).any(-1) | (classes == 0))
+    x, y = np.where(has, x[..., :classes], 0), np.where(has & kept[..., None], y, 0)
     w = np.ones(classes) if class_weights is None else wide(class_weights)[:classes]
 
-    lse, slope = np.zeros(batch), 1.0
+    # An ignored row may hold anything. Its valid logits stay, since it still has a softmax.
+    x = np.where(kept[..., None] | ((x.real < np.inf) & (kind == "logits")), x, 1)
+    lse, slope, possible = np.zeros(batch), 1.0, has & (x.real != -np.inf)
     if kind == "logits":
-        z = x if softcap is None else softcap * np.tanh(x / softcap)
-        temperature = np.asarray(temperature)[(..., *[None] * bool(np.ndim(temperature)))]
-        slope = (1 if softcap is None else 1 - (z / softcap) ** 2) / temperature
-        z = z / temperature
-        log_p = log_softmax(np.where(has, z, -1e300), -1)
-        lse = np.take_along_axis(z - log_p, has.argmax(-1)[..., None], -1)[..., 0] * has.any(-1)
-        log_p = np.where(has, log_p, 0)
+        z = np.where(possible, tempered(x, temperature, softcap), -1e300)
+        slope = 1 if softcap is None else 1 - np.tanh(np.where(possible, x, 0) / softcap) ** 2
+        slope = slope / np.asarray(temperature)[..., None]
+        log_p = log_softmax(z, -1)
+        lse = np.take_along_axis(z - log_p, z.real.argmax(-1)[..., None], -1)[..., 0] * kept
     elif kind == "probs":
         log_p, slope = np.log(x), 1 / x
     else:
         log_p = x
 
-    p, uniform = np.exp(log_p) * has, has / np.maximum(has.sum(-1, keepdims=True), 1)
+    log_p = np.where(possible, log_p, 0)
+    p, uniform = np.exp(log_p) * possible, has / np.maximum(has.sum(-1, keepdims=True), 1)
     a = w * ((1 - label_smoothing) * y + label_smoothing * uniform)
     factor = np.where(kept, wide(weights), 0)
     rows = factor * (-(a * log_p).sum(-1) + z_loss * lse**2)
     if gamma is not None:
         miss = (p * (1 - y)).sum(-1)
         rows = rows * np.where(miss == 0, 1, miss) ** gamma
+    rows = np.where(kept & ((a.real != 0) & ~possible).any(-1), np.inf, rows)
     share = factor * (1.0 if class_weights is None else (w * y).sum(-1))
     denominator = share.sum() if normalizer is None else normalizer
     denominator = denominator if reduction == "mean" and np.real(denominator) != 0 else 1
@@ -154,13 +166,12 @@ def linear(hidden, table, labels, bias=0.0, cotangent=None, **options):
 
 
 def final_log_probs(logits, temperature=1.0, softcap=None):
-    logits = logits if softcap is None else softcap * np.tanh(logits / softcap)
-    return log_softmax(logits / np.asarray(temperature)[..., None], -1)
+    return log_softmax(tempered(logits, temperature, softcap), -1)
 
 
 def entropy(logits, temperature=1.0, softcap=None):
     log_p = final_log_probs(logits, temperature, softcap)
-    return -(np.exp(log_p) * log_p).sum(-1)
+    return -(np.exp(log_p) * np.where(log_p.real == -np.inf, 0, log_p)).sum(-1)
 
 
 def _between(name, p, q, beta):

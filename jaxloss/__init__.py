@@ -22,6 +22,8 @@ from jaxloss._math.metrics import Metrics
 
 __version__ = "0.1.0"
 
+Metrics.__module__ = __name__  # Pickles then store its public name.
+
 __all__ = [
     "Metrics",
     "cross_entropy",

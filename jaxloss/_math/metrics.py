@@ -1,7 +1,5 @@
 """The `Metrics` pytree."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import jax
@@ -57,10 +55,10 @@ class Metrics:
         """`exp` of the mean negative log-likelihood."""
         return jnp.exp(divide(self.nll_sum, self.weight_sum))
 
-    def __add__(self, other: Metrics) -> Metrics:
+    def __add__(self, other: "Metrics") -> "Metrics":
         if not isinstance(other, Metrics):
             return NotImplemented
         return jax.tree.map(jnp.add, self, other)
 
-    def __radd__(self, other: int) -> Metrics:
+    def __radd__(self, other: int) -> "Metrics":
         return self if isinstance(other, int) and other == 0 else NotImplemented

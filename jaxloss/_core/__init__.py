@@ -1,0 +1,1 @@
+"""Holds only the names that old pickles refer to."""

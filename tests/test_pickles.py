@@ -1,6 +1,6 @@
 """Pickles name public classes, and those of earlier commits still open.
 
-Each file in `flax/pickles` comes from the `write.py` there, run on the commit that it is named after.
+Each file in `flax/pickles` comes from the `write.py` there, run on the commit in its name.
 """
 
 import importlib

@@ -1,8 +1,9 @@
 """The methods that the NNX and Linen heads share."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array, lax
 
 import jaxloss
 from jaxloss.flax import _on_logits, _overrides
-from jaxloss.flax._placement import AxisName, BatchAxes, names, placement
+from jaxloss.flax._placement import AxisName, BatchAxes, bound_vocab_axes, placement
 from jaxloss.typing import Implementation, Reduction, Schedule
 
 
@@ -26,20 +27,38 @@ class Weight(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What a method works on. The options are keywords of the losses."""
+    """What a method works on. The options are keywords of the fused head's functions."""
 
     hidden: Array
-    weight: Array
-    head_options: dict[str, Any]  # Those that only the fused head takes.
+    weight: Any
     options: dict[str, Any]
-    logits: Array | None = None  # If the matmul is overridden, and so cannot be fused.
+    logits: Callable[[], Array] | None = None  # If the matmul is overridden, and so is not fused.
 
     def run(self, function: Any, *args: Any, before: tuple[Any, ...] = (), **options: Any) -> Any:
         """Calls a function of the fused head, or what stands in for it on whole logits."""
-        options |= self.head_options | self.options
         if self.logits is None:
-            return function(*before, self.hidden, self.weight, *args, **options)
-        return _on_logits.STAND_INS[function](*before, self.logits, *args, **options)
+            return function(*before, self.hidden, self.weight, *args, **options, **self.options)
+        self.check(function, *args, before=before, **options)
+        options |= _on_logits.own_options(self.options)
+        return _on_logits.STAND_INS[function](*before, self.logits(), *args, **options)
+
+    def check(self, function: Any, *args: Any, before: tuple[Any, ...] = (), **given: Any) -> None:
+        """Raises and warns as `function` does, by tracing it. Nothing is computed."""
+        if not isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer):
+            # An eager call checks values, which the trace would hide once it had reshaped them.
+            args, given = jax.tree.map(_on_host, (args, given))
+        options = given | self.options
+        if options["implementation"] in (None, *get_args(Implementation)):
+            options["implementation"] = "autodiff"  # The quickest to trace.
+
+        def call() -> Any:
+            weight = self.weight
+            if not (isinstance(weight, Array) and jnp.issubdtype(weight.dtype, jnp.floating)):
+                weight = lax.pcast(jnp.zeros(weight.shape), bound_vocab_axes(options), to="varying")
+            hidden, weight = (x.astype(_on_logits.wide_type(x)) for x in (self.hidden, weight))
+            return function(*before, hidden, weight, *args, **options)
+
+        jax.eval_shape(call)
 
 
 class Head:
@@ -48,7 +67,6 @@ class Head:
     tied: bool
     dtype: Any
     precision: Any
-    reduce_dtype: Any = None  # A head that an earlier version pickled has none of its own.
     num_classes: int | None
     softcap: float | None
     ignore_index: int | None
@@ -60,9 +78,18 @@ class Head:
     mesh: Any
     vocab_axis_name: AxisName
     batch_axis_name: BatchAxes
+    # A head that an earlier version pickled has none of these of its own.
+    reduce_dtype: Any = None
+    dot_general: Any = None
+    promote_dtype: Any = None
+    preferred_element_type: Any = None
 
     def _parameters(self, hidden: Array, embedding: Any) -> tuple[Weight, Array | None, int]:
         """The weight, the bias, and the number of classes that the head was built for."""
+        raise NotImplementedError
+
+    def _promoted(self, arrays: tuple[Any, ...], dtype: Any) -> Any:
+        """The head's own `promote_dtype`, called as the replaced layer calls it."""
         raise NotImplementedError
 
     def __call__(
@@ -204,28 +231,26 @@ class Head:
         They are at least float32 and soft-capped, and are -inf in the columns past `num_classes`.
         `out_sharding` is that of `jax.lax.dot_general`, for Explicit mesh axes.
         """
-        hidden, weight, head_options, options, logits = self._prepare(
-            hidden, embedding, adapter, out_sharding
+        call = self._prepare(hidden, embedding, adapter, out_sharding)
+        hidden, options = call.hidden, call.options
+        if adapter is not None:
+            call.options.pop("ignore_index")
+            call.check(jaxloss.linear_top_k, 1)
+        if call.logits is not None:
+            return _on_logits.capped(call.logits(), options)
+        wide, asked = _on_logits.wide_type(hidden), self.preferred_element_type
+        logits = lax.dot(
+            hidden,
+            call.weight.astype(hidden.dtype),
+            dimension_numbers=self._contraction(hidden),
+            precision=self.precision,
+            preferred_element_type=wide if asked is None else asked,
+            out_sharding=out_sharding,
         )
-        if logits is None:
-            logits = lax.dot(
-                hidden,
-                weight.astype(hidden.dtype),
-                dimension_numbers=self._contraction(hidden),
-                precision=self.precision,
-                preferred_element_type=_on_logits.wide_type(hidden),
-                out_sharding=out_sharding,
-            )
-            logits = _add_bias(_add_adapter(logits, hidden, adapter), head_options["bias"])
-        logits = logits.astype(_on_logits.wide_type(logits))
-        if self.softcap:
-            logits = self.softcap * jnp.tanh(logits / self.softcap)
-        if self.num_classes is None:
-            return logits
-        column = lax.broadcast_to_rank(jnp.arange(logits.shape[-1], dtype=jnp.int32), logits.ndim)
-        if axes := _bound_vocab_axes(head_options | options):
-            column += lax.axis_index(axes) * logits.shape[-1]
-        return jnp.where(column < self.num_classes, logits, -jnp.inf)
+        logits = logits.astype(wide) if logits.dtype.itemsize < 4 else logits
+        adapter = adapter and [jnp.asarray(x).astype(hidden.dtype) for x in adapter]
+        logits = _add_adapter(logits, hidden, adapter, options["precision"])
+        return _on_logits.capped(_add_bias(logits, options["bias"]), options)
 
     def _prepare(self, hidden: Any, embedding: Any, adapter: Any, out_sharding: Any = None) -> Call:
         name = type(self).__name__
@@ -247,10 +272,16 @@ class Head:
                 f"{name}: embedding must be an Embed module or its [V, H] table, "
                 f"got {type(embedding).__name__}"
             )
+        dtype = weight.dtype if self.dtype is None else self.dtype
+        promotes = self.promote_dtype not in _overrides.PLAIN_PROMOTIONS
+        if promotes:
+            hidden, array, bias = self._promoted((hidden, weight.array, bias), dtype)
+            weight, dtype = weight._replace(array=array), None
+        weight = weight._replace(dtype=dtype)
         placed = {} if out_sharding is None else {"out_sharding": out_sharding}
         matmul = self._overridden_matmul(hidden, embedding, weight, bias, **placed)
-        # A quantised weight need not be an array.
-        array = weight.array if matmul else jnp.asarray(weight.array)
+        self._check_parameters(embedding, bias, adapter, fused=matmul is None)
+        array = weight.array if matmul else _overrides.plain_array(name, weight.array)
         axis = 0 if self.tied else 1
         on_mesh = placement(
             weight.mesh if self.mesh is None else self.mesh,
@@ -259,71 +290,100 @@ class Head:
             weight.annotation[axis] if len(weight.annotation) > axis else None,
             (hidden,) if matmul else (array, hidden),
         )
-        self._check_sizes(hidden, array, classes, _bound_vocab_axes(on_mesh))
-        options: dict[str, Any] = {
-            "num_classes": self.num_classes,
-            "softcap": self.softcap,
-            "ignore_index": self.ignore_index,
-        }
-        if matmul:
-            if on_mesh.pop("mesh") is None:  # Global logits show their own layout.
-                options |= on_mesh
-            if self.implementation != "mosaic_gpu":  # That names the head's kernel.
-                options["implementation"] = self.implementation
-            logits = _overrides.on_finite_rows(
-                lambda x: _add_adapter(matmul(x), x, adapter), hidden
-            )
-            logits = _add_bias(logits, bias)
-            return Call(hidden, array, {}, options, logits)
-
-        dtype = weight.dtype if self.dtype is None else self.dtype
-        if dtype is None:
-            dtype = jnp.result_type(*(x for x in (hidden, array, bias) if x is not None))
-        head_options = on_mesh | {
+        self._check_sizes(hidden, array, classes, bound_vocab_axes(on_mesh))
+        as_the_layer = matmul or self.preferred_element_type is not None
+        if as_the_layer and bias is not None and dtype is not None:
+            bias = bias.astype(dtype)
+        options = on_mesh | {
             "bias": bias,
             "adapter": adapter,
             "layout": "vh" if self.tied else "hv",
-            "precision": self.precision,
+            "num_classes": self.num_classes,
+            "softcap": self.softcap,
+            "ignore_index": self.ignore_index,
             "reduce_dtype": self.reduce_dtype,
             "chunk_size": self.chunk_size,
             "schedule": self.schedule,
             "implementation": self.implementation,
         }
-        return Call(hidden.astype(dtype), array, head_options, options)
+        if matmul:
+
+            def product(hidden: Array) -> Array:
+                return _add_adapter(matmul(hidden), hidden, adapter, self.precision)
+
+            def logits() -> Array:
+                return _add_bias(_overrides.on_finite_rows(product, hidden), bias)
+
+            return Call(hidden, array, options, logits)
+
+        if dtype is None:
+            operands = (hidden, array) if promotes or bias is None else (hidden, array, bias)
+            dtype = jnp.result_type(*operands)
+        hidden = hidden.astype(dtype)
+        array, options["precision"] = _kept_narrow(array, hidden.dtype, self.precision)
+        options["preferred_element_type"] = self.preferred_element_type
+        return Call(hidden, array, options)
 
     def _contraction(self, hidden: Array) -> lax.DotDimensionNumbers:
         return ((hidden.ndim - 1,), (int(self.tied),)), ((), ())
 
-    def _dense(self, hidden: Array, weight: Weight, bias: Array | None, **placed: Any) -> Array:
+    def _dense(self, hidden: Array, weight: Weight, bias: Array | None, **keywords: Any) -> Array:
         """The matmul as `nnx.Linear` and `nn.Dense` call it."""
-        dtype = weight.dtype if self.dtype is None else self.dtype
-        hidden, kernel, _ = promote_dtype(hidden, weight.array, bias, dtype=dtype)
+        kernel = weight.array
+        if self.promote_dtype in _overrides.PLAIN_PROMOTIONS:  # Another has been applied by now.
+            hidden, kernel, _ = promote_dtype(hidden, kernel, bias, dtype=weight.dtype)
         dot_general, contraction = weight.dot_general or lax.dot_general, self._contraction(hidden)
-        return dot_general(hidden, kernel, contraction, precision=self.precision, **placed)
+        return dot_general(hidden, kernel, contraction, precision=self.precision, **keywords)
 
     def _overridden_matmul(
         self, hidden: Array, embedding: Any, weight: Weight, bias: Array | None, **placed: Any
     ) -> Callable[[Array], Array] | None:
         """The matmul of the layer that the head replaces, unless that is a plain one."""
-        if weight.dot_general not in (None, lax.dot_general):
-            return lambda hidden: self._dense(hidden, weight, bias, **placed)
-        name, attends = type(self).__name__, hasattr(embedding, "attend")
+        name, asked = type(self).__name__, self.preferred_element_type
+        typed = {} if asked is None else {"preferred_element_type": asked}
+        own_dot = weight.dot_general not in (None, lax.dot_general)
+        attends = hasattr(embedding, "attend")
         layer = embedding if attends else self
 
-        def matmul(layer: Any, hidden: Array = hidden) -> Array:
-            if attends:
+        def matmul(layer: Any, hidden: Array = hidden, **typed: Any) -> Array:
+            if attends and not own_dot:
                 return layer.attend(hidden, **placed)
-            return layer._dense(hidden, weight, bias, **placed)
+            return (self if attends else layer)._dense(hidden, weight, bias, **placed, **typed)
 
         if _overrides.has_own_attend(embedding):
             reason = f"{type(embedding).__name__} has an attend of its own"
-            _overrides.log_unfused(name, reason, "pass the table, if that attend is a plain matmul")
+            fix = "pass the table, if that attend is a plain matmul"
+        elif own_dot:
+            return functools.partial(matmul, layer, **typed)
         elif _overrides.is_intercepted(matmul, layer):
             reason = "a library such as Qwix changes its matmul"
-            _overrides.log_unfused(name, reason, "leave it out of that library's rules")
+            fix = "leave it out of that library's rules"
         else:
             return None
-        return functools.partial(matmul, layer)
+        if attends and (own_dot or typed or self.promote_dtype not in _overrides.PLAIN_PROMOTIONS):
+            raise ValueError(
+                f"{name} must call attend, because {reason}, and attend takes no dot_general, "
+                "promote_dtype or preferred_element_type; leave those out, or pass the table"
+            )
+        _overrides.log_unfused(name, reason, fix)
+        return functools.partial(matmul, layer, **typed)
+
+    def _check_parameters(self, embedding: Any, bias: Any, adapter: Any, *, fused: bool) -> None:
+        """Raises if the head or its `Embed` holds parameters that this call would not read."""
+        if adapter is not None or (not fused and _overrides.is_patched()):
+            return  # The caller or the library reads them.
+        read = ["kernel"] * (not self.tied) + ["bias"] * (bias is not None)
+        stock = fused and type(self).__module__ == "jaxloss.flax"
+        unread = _overrides.unread_parameters(self, [*read, "promote_dtype"], stock)
+        if not _overrides.has_own_attend(embedding):
+            stock = fused and type(embedding) in _overrides.EMBEDS
+            unread += _overrides.unread_parameters(embedding, ["embedding"], stock)
+        if unread:
+            raise ValueError(
+                f"{type(self).__name__} would pass over the parameters {', '.join(unread)}. "
+                f"{_overrides.INSIDE_QWIX}, or pass a low-rank pair as adapter=(scale * a, b). "
+                "Move any other parameter to another module"
+            )
 
     def _check_sizes(
         self, hidden: Array, weight: Array, classes: int, bound: tuple[str, ...]
@@ -351,19 +411,35 @@ class Head:
             )
 
 
-def _add_adapter(logits: Array, hidden: Array, adapter: Any) -> Array:
+def _kept_narrow(weight: Array, dtype: Any, precision: Any) -> tuple[Array, Any]:
+    """The weight and the precision with which the fused head multiplies in `dtype`, as Flax does.
+
+    Given a high precision, it would take the type of a wider weight. All levels of precision are
+    alike for 16-bit operands, so there it gets none, and rounds the weight but not its gradient.
+    """
+    if dtype.itemsize == 2:
+        with contextlib.suppress(ValueError):  # A dot algorithm is no level, and has to stay.
+            for each in precision if isinstance(precision, tuple | list) else [precision]:
+                lax.Precision(each)
+            return weight, None
+    return weight if weight.dtype.itemsize < dtype.itemsize else weight.astype(dtype), precision
+
+
+def _on_host(x: Any) -> Any:
+    known = isinstance(x, Array) and not isinstance(x, jax.core.Tracer) and x.is_fully_addressable
+    return jax.device_get(x) if known else x
+
+
+def _add_adapter(logits: Array, hidden: Array, adapter: Any, precision: Any) -> Array:
     if adapter is None:
         return logits
-    a, b = (jnp.asarray(x).astype(logits.dtype) for x in adapter)
-    return logits + hidden.astype(logits.dtype) @ a @ b
+    hidden, a, b = (jnp.asarray(x).astype(logits.dtype) for x in (hidden, *adapter))
+    dot = functools.partial(jnp.matmul, precision=precision)
+    return logits + dot(dot(hidden, a), b)
 
 
 def _add_bias(logits: Array, bias: Array | None) -> Array:
     if bias is None:
         return logits
-    return logits + lax.broadcast_to_rank(bias.astype(logits.dtype), logits.ndim)
-
-
-def _bound_vocab_axes(options: dict[str, Any]) -> tuple[str, ...]:
-    """The axes of the caller's `shard_map` that split the classes."""
-    return names(options.get("vocab_axis_name")) if options.get("mesh") is None else ()
+    with jax.numpy_dtype_promotion("standard"):
+        return logits + lax.broadcast_to_rank(bias, logits.ndim)

@@ -26,6 +26,7 @@ class LinenCrossEntropyHead(Head, nn.Module):
     carry `nn.with_partitioning` or `nn.with_logical_partitioning`.
 
     `dot_general_cls`, as in `nn.Dense`, builds a module that serves as `dot_general`.
+    `promote_dtype` is called as there too, with the arrays as separate arguments.
 
     The other fields, and the methods, are those of `CrossEntropyHead`.
 
@@ -64,6 +65,8 @@ class LinenCrossEntropyHead(Head, nn.Module):
     batch_axis_name: BatchAxes = None
     dot_general: Callable[..., Array] | None = None
     dot_general_cls: Any = None
+    promote_dtype: Callable[..., Any] | None = None
+    preferred_element_type: DTypeLike | None = None
 
     # Linen tracks only the methods that a class itself holds.
     __call__ = Head.__call__
@@ -90,6 +93,11 @@ class LinenCrossEntropyHead(Head, nn.Module):
             bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype)
         dot_general = self.dot_general if self.dot_general_cls is None else self.dot_general_cls()
         return weight._replace(dot_general=dot_general), bias, self.features
+
+    @nn.nowrap
+    def _promoted(self, arrays: tuple[Any, ...], dtype: Any) -> Any:
+        assert self.promote_dtype is not None
+        return self.promote_dtype(*arrays, dtype=dtype)
 
 
 def _box_of(init: Any, shape: tuple[int, ...]) -> Any:

@@ -66,7 +66,7 @@ class CrossEntropyMetric(nnx.Metric):
             )
         metrics = jax.tree.map(jnp.sum, metrics)
         for name, total in self.totals.items():
-            total[...] += getattr(metrics, name).astype(total.dtype)
+            total[...] += getattr(metrics, name).astype(total[...].dtype)
 
     def compute(self) -> Array:
         """The quantity over all steps since the last `reset`."""

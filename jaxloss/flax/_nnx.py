@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.spmd import get_var_pspec
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.nn import initializers
@@ -34,7 +36,7 @@ class CrossEntropyHead(Head, nnx.Module):
             promotes the hidden states and the parameters, as Flax does. Logits, sums and the loss
             are at least float32.
         param_dtype: The type of the parameters.
-        precision: That of the matmuls.
+        precision: That of the matmuls. It does not widen `dtype`.
         kernel_init: As in `nnx.Linear`, with or without `nnx.with_partitioning`.
         bias_init: Likewise.
         kernel_metadata: As in `nnx.Linear`, for instance `{"out_sharding": (None, "model")}`.
@@ -44,6 +46,9 @@ class CrossEntropyHead(Head, nnx.Module):
         vocab_axis_name: The mesh axes that split the classes. None follows the annotation of the
             kernel or the table, except inside your own `shard_map`.
         dot_general: Replaces the matmul, as in `nnx.Linear`. The head then holds all its logits.
+        promote_dtype: As in `nnx.Linear`, and called as there. The head stays fused.
+        preferred_element_type: As in `nnx.Linear`: the type that the product is rounded to. The
+            bias is then rounded to `dtype`, and their sum is at least float32.
         rngs: Needed if the head has parameters.
 
     The other arguments are those of `jaxloss.linear_cross_entropy`.
@@ -85,6 +90,8 @@ class CrossEntropyHead(Head, nnx.Module):
         vocab_axis_name: AxisName = None,
         batch_axis_name: BatchAxes = None,
         dot_general: Callable[..., Array] | None = None,
+        promote_dtype: Callable[..., Any] | None = None,
+        preferred_element_type: DTypeLike | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         def param(wanted: bool, init: Any, shape: tuple[int, ...], metadata: Any) -> Any:
@@ -103,17 +110,24 @@ class CrossEntropyHead(Head, nnx.Module):
         self.ignore_index, self.label_smoothing, self.z_loss = ignore_index, label_smoothing, z_loss
         self.chunk_size, self.schedule, self.implementation = chunk_size, schedule, implementation
         self.mesh, self.reduce_dtype = mesh, reduce_dtype
-        self.dot_general = dot_general
+        self.dot_general, self.promote_dtype = dot_general, promote_dtype
+        self.preferred_element_type = preferred_element_type
         self.vocab_axis_name, self.batch_axis_name = vocab_axis_name, batch_axis_name
 
     def _parameters(self, hidden: Array, embedding: Any) -> tuple[Weight, Array | None, int]:
         source = getattr(embedding, "embedding", embedding) if self.tied else self.kernel
-        weight = Weight(source)
+        weight = Weight(_value(source), dot_general=self.dot_general)
         if isinstance(source, nnx.Variable):
-            annotation = nnx.get_partition_spec(source).get_value()
-            weight = Weight(source[...], tuple(annotation), source.get_metadata().get("mesh"))
+            annotation, mesh = get_var_pspec(source) or (), source.get_metadata().get("mesh")
+            weight = weight._replace(annotation=tuple(annotation), mesh=mesh)
         if isinstance(embedding, nnx.Embed):
             weight = weight._replace(dtype=embedding.dtype)
-        # A head that an earlier version pickled has no such attribute.
-        weight = weight._replace(dot_general=getattr(self, "dot_general", None))
-        return weight, None if self.bias is None else self.bias[...], self.out_features
+        return weight, _value(self.bias), self.out_features
+
+    def _promoted(self, arrays: tuple[Any, ...], dtype: Any) -> Any:
+        return self.promote_dtype(arrays, dtype=dtype)
+
+
+def _value(parameter: Any) -> Any:
+    """Reads it as `nnx.Linear` does, through any hook."""
+    return parameter[...] if isinstance(parameter, nnx.Variable | jax.Ref) else parameter

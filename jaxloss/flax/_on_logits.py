@@ -1,4 +1,8 @@
-"""Stand-ins for the fused head's functions, for a head whose logits come from another matmul."""
+"""Stand-ins for the fused head's functions, for a head whose logits come from another matmul.
+
+The function itself has checked their arguments. So they hand on a value for each token, which
+draws no second warning, and need only keep its NaN for bad values that are traced.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,9 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 import jaxloss
+from jaxloss.flax._placement import bound_vocab_axes
 
 
 def wide_type(x: Array) -> Any:
@@ -16,15 +22,43 @@ def wide_type(x: Array) -> Any:
     return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
 
 
+def own_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of a head's options that still apply once its logits are formed."""
+    names = ["num_classes", "softcap", "ignore_index"]
+    if options["mesh"] is None:  # Global logits show their own layout.
+        names += ["vocab_axis_name", "batch_axis_name"]
+    if options["implementation"] != "mosaic_gpu":  # That names the head's kernel.
+        names += ["implementation"]
+    return {name: options[name] for name in names if name in options}
+
+
+def capped(logits: Array, options: dict[str, Any]) -> Array:
+    """The logits as a loss sees them: wide, soft-capped, and -inf past `num_classes`."""
+    logits = logits.astype(wide_type(logits))
+    if options["num_classes"] is not None:
+        column = lax.broadcast_to_rank(jnp.arange(logits.shape[-1], dtype=jnp.int32), logits.ndim)
+        if axes := bound_vocab_axes(options):
+            column += lax.axis_index(axes) * logits.shape[-1]
+        logits = jnp.where(column < options["num_classes"], logits, -jnp.inf)
+    cap = options["softcap"]
+    return _unless_banned(lambda x: cap * jnp.tanh(x / cap), logits) if cap else logits
+
+
+def _unless_banned(function: Callable[[Array], Array], logits: Array) -> Array:
+    """`function(logits)`, where -inf stays -inf and adds nothing to any gradient."""
+    banned = logits == -jnp.inf
+    return jnp.where(banned, -jnp.inf, function(jnp.where(banned, 0, logits)))
+
+
 def _cross_entropy(logits: Array, labels: Any, **options: Any) -> Any:
-    logits, options = _with_one_temperature(logits, labels, options)
+    logits, labels, options = _as_dense(logits, labels, options)
     return jaxloss.cross_entropy(logits, labels, **options)
 
 
-def _log_probs(logits: Array, labels: Any, *, return_entropy: bool, **options: Any) -> Any:
-    logits, options = _with_one_temperature(logits, labels, options)
+def _log_probs(logits: Array, labels: Any, **options: Any) -> Any:
+    logits, labels, options = _as_dense(logits, labels, options)
     options.pop("batch_axis_name", None)
-    return jaxloss.log_probs(logits, labels, return_entropy=return_entropy, **options)
+    return jaxloss.log_probs(logits, labels, **options)
 
 
 def _token_loss(
@@ -39,26 +73,17 @@ def _token_loss(
     """The log-probabilities become token arguments of a head with one class and no effect."""
     names = {"weights", "reduction", "normalizer", "batch_axis_name"} & set(options)
     reduce = {name: options.pop(name) for name in names}
+    reduce["weights"] = _by_row(reduce["weights"], logits)
     found = _log_probs(logits, labels, return_entropy=with_entropy, **options)
     found = found if with_entropy else (found,)
-    hidden = jnp.zeros_like(found[0])[..., None]
 
     def of_token(_: Array, log_prob: Array, *others: Array) -> Array:
         return token_loss(log_prob, *others) * jnp.where(jnp.isnan(log_prob), log_prob, 1)
 
-    loss = jaxloss.linear_token_loss(
-        of_token,
-        hidden,
-        jnp.zeros((1, 1), hidden.dtype),
-        jnp.zeros_like(found[0], jnp.int32),
-        *found,
-        *token_args,
-        mask=jnp.where(jnp.isnan(found[0]), True, _kept(logits, labels, options)),
-        layout="hv",
-        implementation="autodiff",
-        **reduce,
-    )
-    return (loss, jax.lax.stop_gradient(found[0])) if return_log_probs else loss
+    head = functools.partial(jaxloss.linear_token_loss, of_token, return_log_probs=True)
+    arguments = (_by_row(x, logits) for x in token_args)
+    loss, zero_or_nan = _on_one_class(head, found[0], labels, options, *found, *arguments, **reduce)
+    return (loss, lax.stop_gradient(found[0]) + zero_or_nan) if return_log_probs else loss
 
 
 def _token_by_token(
@@ -71,7 +96,11 @@ def _token_by_token(
     if function is jaxloss.linear_top_k:
         options["k"] = ids_or_k
     else:
-        arrays["ids"] = jnp.asarray(ids_or_k)
+        if isinstance(ids := _as_indices(ids_or_k), np.ndarray):  # As int32, without wrapping.
+            narrow = ids.astype(float).clip(-1, 2**31 - 1).astype(np.int32)
+            ids = np.where(ids == options["ignore_index"], np.int32(-100), narrow)
+            options["ignore_index"] = -100
+        arrays["ids"] = ids
     for name, value in (("mask", mask), ("temperature", temperature)):
         arrays |= {} if value is None else {name: _by_row(value, logits)}
 
@@ -85,27 +114,53 @@ def _token_by_token(
     return mapped(arrays)
 
 
-def _with_one_temperature(logits: Array, labels: Any, options: dict[str, Any]) -> Any:
-    """Applies a temperature for each token, which the losses on logits do not take."""
-    if (temperature := options["temperature"]) is None or not jnp.asarray(temperature).ndim:
-        return logits, options
-    temperature = jnp.where(_kept(logits, labels, options), _by_row(temperature, logits), 1)
-    logits, cap = logits.astype(wide_type(logits)), options["softcap"]
-    logits = cap * jnp.tanh(logits / cap) if cap else logits
-    temperature *= jnp.where((temperature > 0) & (temperature < jnp.inf), 1, jnp.nan)
-    return logits / temperature[..., None], options | {"temperature": None, "softcap": None}
+def _as_dense(logits: Array, labels: Any, options: dict[str, Any]) -> Any:
+    """The arguments of a loss on logits. It takes no temperature for each token."""
+    labels, temperature = _as_indices(labels), options["temperature"]
+    options = options | {x: _by_row(options[x], logits) for x in {"mask", "weights"} & set(options)}
+    if temperature is None or not jnp.asarray(temperature).ndim:
+        return logits, labels, options
+    kept = _ignored(logits, labels, options) == 0
+    kept &= True if options["mask"] is None else options["mask"].astype(bool)
+    temperature = jnp.where(kept, _by_row(temperature, logits).astype(wide_type(logits)), 1)
+    # This adds 0, or NaN where the fused head finds the temperature bad.
+    head = functools.partial(jaxloss.linear_log_probs, temperature=lax.stop_gradient(temperature))
+    temperature += _on_one_class(head, temperature, labels, options)
+    logits = capped(jnp.where(kept[..., None], logits, 0), options)
+    logits = _unless_banned(lambda x: x / temperature[..., None], logits)
+    return logits, labels, options | {"temperature": None, "softcap": None}
 
 
-def _kept(logits: Array, labels: Any, options: dict[str, Any]) -> Array:
-    kept = _by_row(True if options["mask"] is None else options["mask"], logits) != 0
-    if (ignored := options["ignore_index"]) is None:
-        return kept
-    return kept & (jnp.asarray(labels).astype(int).reshape(kept.shape) != ignored)
+def _on_one_class(
+    function: Any, rows: Array, labels: Any, options: dict[str, Any], *args: Any, **more: Any
+) -> Any:
+    """Calls a function of the fused head with a single class, on tokens laid out as `rows`."""
+    hidden, weight = jnp.zeros_like(rows)[..., None], jnp.zeros((1, 1), rows.dtype)
+    labels = _ignored(hidden, _as_indices(labels), options)
+    more |= {"mask": _by_row(options["mask"], hidden), "ignore_index": 1, "layout": "hv"}
+    return function(hidden, weight, labels, *args, implementation="autodiff", **more)
 
 
-def _by_row(x: Any, logits: Array) -> Array:
+def _ignored(logits: Array, labels: Any, options: dict[str, Any]) -> Array:
+    """1 for each token whose label is `ignore_index`, and 0 for the others."""
+    index, limits = options["ignore_index"], jnp.iinfo(labels.dtype)
+    fits = index is not None and limits.min <= index <= limits.max
+    return _by_row(labels == labels.dtype.type(index) if fits else False, logits).astype(jnp.int32)
+
+
+def _as_indices(indices: Any) -> Any:
+    """An array. Host integers stay on the host, where they cannot wrap."""
+    indices = indices if isinstance(indices, np.ndarray) else jnp.asarray(indices)
+    return indices if indices.size else indices.astype(np.int32)
+
+
+def _by_row(x: Any, logits: Array) -> Any:
+    if x is None:
+        return None
     x = jnp.asarray(x)
     x = jnp.broadcast_to(x[..., 0] if x.ndim == logits.ndim else x, logits.shape[:-1])
+    if not any(jax.typeof(logits).sharding.spec[:-1]):
+        return x
     return x + jnp.zeros_like(logits, x.dtype).sum(-1, x.dtype)  # Sharded like the logits' rows.
 
 

@@ -15,8 +15,13 @@ from flax import linen as nn
 from flax import nnx
 from jax import Array, lax
 
+EMBEDS = (nn.Embed, nnx.Embed)
+INSIDE_QWIX = (
+    "Qwix acts only inside the methods of the model that it wraps (methods= of quantize_model), "
+    "so call the head from one of those"
+)
 _PLAIN_ATTENDS = (nn.Embed.attend, nnx.Embed.attend)
-_PLAIN_PROMOTIONS = (None, nn.dtypes.promote_dtype, nnx.nn.dtypes.promote_dtype)
+PLAIN_PROMOTIONS = (None, nn.dtypes.promote_dtype, nnx.nn.dtypes.promote_dtype)
 _KEEP_VALUES = ("transpose", "pvary", "reshard", "sharding_constraint")
 
 
@@ -26,8 +31,14 @@ def has_own_attend(embedding: Any) -> bool:
         return False
     return (
         getattr(attend, "__func__", attend) not in _PLAIN_ATTENDS
-        or getattr(embedding, "promote_dtype", None) not in _PLAIN_PROMOTIONS
+        or getattr(embedding, "promote_dtype", None) not in PLAIN_PROMOTIONS
     )
+
+
+def is_patched() -> bool:
+    """Whether a library such as Qwix has replaced `lax.dot_general` for now."""
+    code = getattr(lax.dot_general, "__code__", None)
+    return code is None or code.co_filename != lax.dot.__code__.co_filename
 
 
 def is_intercepted(matmul: Callable[[Any], Array], module: Any) -> bool:
@@ -37,11 +48,9 @@ def is_intercepted(matmul: Callable[[Any], Array], module: Any) -> bool:
     traced to see what becomes of it. The library may create parameters or update statistics
     meanwhile, and gets a copy of the module for that.
     """
-    code = getattr(lax.dot_general, "__code__", None)
-    patched = code is None or code.co_filename != lax.dot.__code__.co_filename
     # Flax has no public way to ask for the interceptors.
     interceptors = getattr(nn.module, "_global_interceptor_stack", ())
-    if not (patched or (interceptors and isinstance(module, nn.Embed))):
+    if not (is_patched() or (interceptors and isinstance(module, nn.Embed))):
         return False
 
     def trace_linen(copy: Any) -> Any:
@@ -67,6 +76,34 @@ def is_intercepted(matmul: Callable[[Any], Array], module: Any) -> bool:
 
 def _is_cast_to(dtype: Any, step: Any) -> bool:
     return step.primitive.name == "convert_element_type" and step.params["new_dtype"] == dtype
+
+
+def unread_parameters(module: Any, read: list[str], stock: bool) -> list[str]:
+    """The names of a module's parameters beyond those that are `read`.
+
+    Unless it is a `stock` layer, other code may read them, so only Qwix's adapters are returned.
+    """
+    held: Any = ()
+    if isinstance(module, nn.Module):
+        held = module.variables.get("params", ())
+        # After `nn.share_scope`, its parent's parameters lie beside its own.
+        stock &= not (isinstance(module.parent, nn.Module) and module.parent.path == module.path)
+    elif isinstance(module, nnx.Module):
+        held = [name for name, value in vars(module).items() if _holds_parameters(value)]
+    adapters = ("kernel_lora_", "embedding_lora_")
+    return [name for name in held if name not in read and (stock or name.startswith(adapters))]
+
+
+def _holds_parameters(tree: Any) -> bool:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return any(isinstance(leaf, nnx.Param) for leaf in leaves)
+
+
+def plain_array(head: str, weight: Any) -> Array:
+    """Refuses a quantised weight, which only its library's matmul can read."""
+    if not hasattr(weight, "__jax_array__") and not jax.tree_util.all_leaves([weight]):
+        raise TypeError(f"{head} cannot multiply by a {type(weight).__name__}. {INSIDE_QWIX}")
+    return jnp.asarray(weight)
 
 
 def on_finite_rows(matmul: Callable[[Array], Array], hidden: Array) -> Array:

@@ -18,6 +18,11 @@ def names(axis_name: Any) -> tuple[str, ...]:
     return () if axis_name is None else (axis_name,)
 
 
+def bound_vocab_axes(options: dict[str, Any]) -> tuple[str, ...]:
+    """The axes of the caller's `shard_map` that split the classes."""
+    return names(options.get("vocab_axis_name")) if options.get("mesh") is None else ()
+
+
 def placement(
     mesh: Any,
     vocab_axis_name: AxisName,

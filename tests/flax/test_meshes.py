@@ -1,5 +1,7 @@
 """The heads follow Flax's sharding annotations, so that the weight is never gathered."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,3 +120,21 @@ def test_inside_shard_map(make, width):
     close(jax.nn.softmax(np.asarray(logits)), WANT.softmax)
     with pytest.raises(ValueError, match=r"set vocab_axis_name|num_classes must lie"):
         run(batch_axis_name="data")
+
+
+def test_an_overridden_head_on_a_mesh():
+    def run(kernel, hidden, labels, temperature, **options):
+        head = nnx_head({"kernel": kernel}, FEATURES, WIDTH, **OPTIONS, **options)
+        given = {"temperature": temperature, "mask": temperature > 0}
+        own = head.token_loss(jnp.multiply, hidden, labels, temperature, **given)
+        return head(hidden, labels, **given), own
+
+    arrays = TABLE.T, HIDDEN, LABELS, np.full(LABELS.shape, 2, "float32")
+    specs, want = (P(None, "model"), *[P("data")] * 3), jax.jit(run)(*arrays)
+    run = functools.partial(run, dot_general=functools.partial(jax.lax.dot_general))
+    inside = functools.partial(run, vocab_axis_name="model", batch_axis_name="data")
+    inside = jax.shard_map(inside, mesh=cpu_mesh(), in_specs=specs, out_specs=P())
+    jax.tree.map(close, jax.jit(inside)(*arrays), want)
+    mesh = cpu_mesh(kind=jax.sharding.AxisType.Explicit)
+    placed = (place(mesh, x, *spec) for x, spec in zip(arrays, specs, strict=True))
+    jax.tree.map(close, jax.jit(run)(*placed), want)

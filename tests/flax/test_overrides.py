@@ -149,6 +149,7 @@ def test_a_softcap_of_zero_is_none(build):
     close(*(head.logits(HIDDEN) for head in heads))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [nnx_head, linen_head])
 @pytest.mark.parametrize("overridden", [False, True])
 def test_the_methods_for_post_training(build, overridden):

@@ -90,3 +90,25 @@ def test_an_eager_tied_head_under_lora(step):
 def test_a_head_that_no_rule_covers_stays_fused(step, tied):
     loss, parameters = step({}, tied, provider("qt", "attention"))
     assert "run_head" in str(jax.make_jaxpr(loss)(parameters))
+
+
+def test_lora_outside_the_wrapped_method_of_an_nnx_model():
+    lora = provider("lora", ".*")
+    model = qwix.quantize_model(NnxModel(32, 16, head={}), lora, TOKENS, LABELS, rngs=nnx.Rngs(1))
+    head, hidden = model.out, model.wte(TOKENS)
+    with pytest.raises(ValueError, match=r"parameters kernel_lora_a, kernel_lora_b\. Qwix acts"):
+        head(hidden, LABELS)
+    adapter = head.kernel_lora_a[...] / 2, head.kernel_lora_b  # The scale is alpha / rank.
+    close(head(hidden, LABELS, adapter=adapter), model(TOKENS, LABELS)[0])
+
+
+def test_lora_parameters_given_to_a_linen_model_that_is_not_wrapped():
+    _, variables = linen_step({}, False, provider("lora", ".*"))
+    with pytest.raises(ValueError, match=r"parameters kernel_lora_a, kernel_lora_b\. Qwix acts"):
+        LinenModel(32, 16, head={}).apply(variables, TOKENS, LABELS)
+
+
+def test_a_quantised_kernel_outside_the_wrapped_method():
+    model = qwix.quantize_model(NnxModel(32, 16, head={}), provider("ptq", "out"), TOKENS, LABELS)
+    with pytest.raises(TypeError, match=r"cannot multiply by a WithAux\. Qwix acts"):
+        model.out(model.wte(TOKENS), LABELS)

@@ -47,7 +47,7 @@ def _arrays(result: str) -> list[tuple[int, int]]:
     ]
 
 
-def _group_size(attributes: str) -> int:
+def group_size(attributes: str) -> int:
     """XLA writes the groups as lists, as a shape, or as some axes of a mesh."""
     if found := re.search(r"replica_groups=\{\{([\d,]+)\}", attributes):
         return found[1].count(",") + 1
@@ -66,7 +66,7 @@ def bytes_sent(program: Compiled) -> float:
     total = 0.0
     for match in _COLLECTIVE.finditer(program.as_text() or ""):
         result, name, rest = match.groups()
-        arrays, group = _arrays(result), _group_size(rest)
+        arrays, group = _arrays(result), group_size(rest)
         if "-start(" in match[0] and (name != "all-reduce" or "((" in result):
             arrays = [x for x in arrays if x[0] > 1]
             arrays = arrays[len(arrays) // 2 :]  # The first half are the operands.

@@ -61,6 +61,14 @@ CASES = {
     "an all -inf shard, soft": (
         [-INF, -INF, 1, 2], [0, 0, 0, 1.0], {}, 0.31326169, [0, 0, 0.26894142, -0.26894142],
     ),
+    "a cap keeps -inf": (
+        [0, 0] + [-INF] * 1000, 0, {"softcap": 5}, 0.69314718, [-0.5, 0.5] + [0] * 1000,
+    ),
+    "a cap keeps -inf, soft": (
+        [-INF, -INF, 0, 0], [0, 0, 1.0, 0], {"softcap": 5, "temperature": 0.5}, 0.69314718,
+        [0, 0, -1, 1],
+    ),
+    "a cap bounds a finite fill": ([0, -1e9], 0, {"softcap": 5}, 0.00671535, None),
     "padded vocabulary": (
         [1, 2, 3, NAN], 2, SMOOTH | {"num_classes": 3}, 0.50760596,
         [0.05669724, 0.21139514, -0.26809238, 0],

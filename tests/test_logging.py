@@ -46,6 +46,14 @@ def test_logits(logged):
     assert 'back end "autodiff"' in loss([(8, 10)], implementation="autodiff")
 
 
+@pytest.mark.parametrize(
+    "kind", ["NVIDIA H100XM-80C", "NVIDIA H100L-94C", "NVIDIA H20", "NVIDIA GH200", "NVIDIA GB200"]
+)
+def test_the_names_of_hopper_gpus(logged, kind):
+    text = logged(jaxloss.cross_entropy, LOGITS, kind)
+    assert ('back end "mosaic_gpu"' in text) == (kind != "NVIDIA GB200")
+
+
 def test_the_head(logged):
     loss = functools.partial(logged, jaxloss.linear_cross_entropy, HEAD)
     assert loss().endswith('back end "mosaic_gpu", schedule "stored"\n')

@@ -75,7 +75,7 @@ def cross_entropy(
             are: arithmetic is at least float32 in any case.
         labels: Integer class indices, shaped like `logits` without the class axis or with it
             at size 1; or one-hot or soft labels shaped like `logits`, which may be floating,
-            integer or boolean and need not sum to 1.
+            integer or boolean and need not sum to 1. A row of zeros is ignored.
         axis: The class axis.
         ignore_index: Rows with this label have loss, share and gradient 0, whatever they hold.
             It may be a real class. None turns it off.
@@ -84,15 +84,16 @@ def cross_entropy(
         class_mask: False or 0 for the classes that a row does not have, such as illegal actions
             or the padding of a list. It broadcasts to `logits`. Those classes get no probability,
             smoothing or gradient, whatever they hold, and do not count in `C`. Soft labels on
-            them are dropped, and a class index on one is an error. A row with no class is ignored.
-            For an additive mask of 0 and -inf, pass `additive == 0`. Under `vocab_axis_name` it
-            covers this shard's classes.
-        weights: A factor for each row, of any sign. Broadcasts to the batch shape. If signed
-            weights sum to about 0 or less, as centred advantages do, a mean needs `normalizer`.
-        class_weights: A factor for each class, `[C]`. Under `vocab_axis_name`, either all of
-            them or this shard's.
+            them are dropped, and a class index on one is an error. A row that is left with no
+            class or no label is ignored. For an additive mask of 0 and -inf, pass `additive == 0`.
+            Under `vocab_axis_name` it covers this shard's classes.
+        weights: A factor for each row. Broadcasts to the batch shape. If any is negative, as
+            advantages are, a mean needs `normalizer`.
+        class_weights: A factor for each class, `[C]`, with the same rule for negative ones. Under
+            `vocab_axis_name`, either all of them or this shard's.
         label_smoothing: In `[0, 1]`. May be traced.
-        softcap: A positive bound on the logits, or 0 or None for no cap. Static.
+        softcap: A positive bound on the logits, or 0 or None for no cap. Static. A logit of -inf
+            stays -inf.
         temperature: A positive divisor of the logits. May be traced.
         z_loss: The factor of the squared log-normaliser. May be traced.
         num_classes: The number of real classes on a padded class axis. Later columns get no

@@ -1,5 +1,6 @@
 """Checks the arguments of a dense loss."""
 
+import math
 from typing import Any, get_args
 
 import jax
@@ -7,11 +8,12 @@ import numpy as np
 
 from jaxloss import _checks as checks
 from jaxloss._api import label_checks
-from jaxloss._api.label_checks import Masks
+from jaxloss._api.label_checks import EveryRow, Masks
 from jaxloss._checks import ArrayInput, Scalar
 from jaxloss._math.formula import Formula
 from jaxloss._math.numerics import compute_type
 from jaxloss._math.options import Inputs, Options
+from jaxloss._math.reduction import divides_by_weights
 from jaxloss._math.stats import Form, Kind, Want, is_steep
 from jaxloss._sharding.axes import (
     AxisName,
@@ -56,7 +58,7 @@ def prepare(
     indices_only: bool = False,
     formula: Formula | None = None,
     constants: Any = None,
-    beta: Scalar = 0.5,
+    beta: Scalar | None = None,
     head: tuple[Any, int] | None = None,
     wants: Want = Want(0),  # noqa: B008
 ) -> Inputs:
@@ -100,10 +102,15 @@ def prepare(
     if ignore_index is not None:
         ignore_index = checks.static_int("ignore_index", ignore_index)
     masks = Masks(mask, class_mask, shape, axis, classes, bool(vocab_axes))
+    if every_row := isinstance(labels, EveryRow):
+        labels = labels.labels
     if head is None or labels is not None:
         labels = _as_labels(labels, masks, values.dtype, indices_only or formula is not None)
-        labels, ignore_index = _check_labels(labels, kind, masks, ignore_index)
-    if reduction == "mean" and normalizer is None and weights is not None:
+        mistake = label_checks.HIDDEN_AS_LOGITS if head is None else label_checks.LOGITS_AS_HIDDEN
+        labels, ignore_index = _check_labels(labels, kind, masks, ignore_index, mistake)
+        if not checks.is_integer(labels):
+            label_checks.check_order(values, labels, kind, axis)
+    if divides_by_weights(reduction, normalizer):
         by_class = None if vocab_axes else class_weights
         label_checks.check_denominator(labels, masks, weights, by_class, ignore_index)
     check_split("vocab_axis_name", vocab_axes, "classes", holder)
@@ -130,11 +137,12 @@ def prepare(
         temperature=temperature,
         z_loss=z_factor,
         normalizer=normalizer,
-        beta=checks.scalar("beta", beta, off=0.5),
+        shares=None if (beta := checks.scalar("beta", beta)) is None else (beta, 1 - beta),
         constants=constants,
         form=Form(kind, axis, softcap, is_steep(softcap, temperature), wants),
         classes=classes,
         ignore_index=ignore_index,
+        skips_empty=soft and not every_row,
         formula=formula,
         reduction=reduction,
         vocab_axes=vocab_axes,
@@ -175,14 +183,14 @@ def _as_labels(labels: ArrayInput, masks: Masks, input_type: Any, indices_only: 
 
 
 def _check_labels(
-    labels: Any, kind: Kind, masks: Masks, ignore_index: int | None
+    labels: Any, kind: Kind, masks: Masks, ignore_index: int | None, mistake: str
 ) -> tuple[Any, int | None]:
     shape, axis, classes = masks.shape, masks.axis, masks.classes
     label_checks.check_label_shape(labels, kind, shape, axis)
     if checks.is_integer(labels):
         if classes == 0:
             raise ValueError(f"{kind} {shape} have no classes on axis={axis} to index")
-        label_checks.check_indices(labels, masks, ignore_index)
+        label_checks.check_indices(labels, masks, ignore_index, mistake)
         return label_checks.narrow(labels, ignore_index, classes)
     if ignore_index is not None and 0 <= ignore_index < classes:
         raise ValueError(
@@ -226,7 +234,18 @@ def check_rows(name: str, array: Any, batch: tuple[int, ...], axis: int) -> Any:
             f"{name} {array.shape} must broadcast to the batch shape {batch}, "
             f"which is the input's shape without the class axis{hint}"
         )
+    _warn_if_ambiguous(name, array.shape, batch)
     return array
+
+
+def _warn_if_ambiguous(name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:
+    """A value for each sequence, given as `[B]`, would go to the positions of a square batch."""
+    if len(shape) < len(batch) and math.prod(shape) != 1 and shape == batch[: len(shape)]:
+        checks.warn(
+            f"{name} has {shape} for its rows, which is broadcast along the last dimensions of the "
+            f"batch {batch}, but fits its first ones too. Say which you mean: x[None] has a value "
+            "for each position, and x[:, None] one for each sequence"
+        )
 
 
 def _check_class_mask(class_mask: Any, shape: tuple[int, ...], axis: int) -> Any:
@@ -243,6 +262,8 @@ def _check_class_mask(class_mask: Any, shape: tuple[int, ...], axis: int) -> Any
             f"{shape}, but would broadcast along the last axis; give it shape {by_class} to mask "
             "classes, or use mask= to ignore rows"
         )
+    if axis == len(shape) - 1:
+        _warn_if_ambiguous("class_mask", class_mask.shape[:-1], shape[:-1])
     return class_mask.reshape((1,) * (len(shape) - class_mask.ndim) + class_mask.shape)
 
 

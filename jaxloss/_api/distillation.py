@@ -20,6 +20,13 @@ from jaxloss._sharding.layout import AnyMesh
 from jaxloss.typing import Divergence, Implementation, Reduction, Schedule, Tail, WeightLayout
 
 
+def _beta_for(divergence: Divergence, beta: Scalar) -> Scalar | None:
+    """None unless the divergence reads it, since a trainer's `beta` may be meant for another."""
+    if divergence != "js":
+        return None
+    return 0.5 if beta is None else beta
+
+
 def linear_distillation_loss(
     hidden: ArrayInput,
     weight: ArrayInput,
@@ -86,7 +93,7 @@ def linear_distillation_loss(
             None,
             teacher=(teacher_hidden, teacher_weight, teacher_bias),
             wants=Want.TEACHER,
-            beta=beta,
+            beta=_beta_for(divergence, beta),
             mask=mask,
             bias=bias,
             adapter=adapter,
@@ -185,7 +192,7 @@ def linear_top_k_distillation_loss(
             weight,
             teacher_ids,
             name="teacher_ids",
-            beta=beta,
+            beta=_beta_for(divergence, beta),
             ignore_index=ignore_index,
             mask=mask,
             bias=bias,
@@ -209,4 +216,6 @@ def linear_top_k_distillation_loss(
         )
         teacher = check_teacher_log_probs(teacher_log_probs, arrays.ids, inputs, tail)
     arrays = arrays._replace(teacher=teacher)
-    return public(*run_head(TopKDistillation(divergence, tail), arrays, inputs, head))
+    return public(
+        *run_head(TopKDistillation(divergence, tail, teacher.dtype), arrays, inputs, head)
+    )

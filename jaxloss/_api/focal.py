@@ -96,7 +96,7 @@ def focal_loss(
             "logits",
             logits,
             labels,
-            formula=None if exponent is None else Formula(_of_row, safe_at_zero=True),
+            formula=None if exponent is None else Formula(_of_row, unguarded=True),
             constants=exponent,
             indices_only=True,
             axis=axis,

@@ -11,9 +11,24 @@ from jax import Array
 from jaxloss import _checks as checks
 from jaxloss._math.numerics import poison
 from jaxloss._math.options import Inputs
-from jaxloss._math.reduction import CANCELLING, cancels
+from jaxloss._math.reduction import NEGATIVE
 from jaxloss._math.slots import EMPTY
 from jaxloss._math.targets import is_ignored, is_out_of_range
+
+# The other reason why labels can exceed the classes, for a loss on logits and for the head.
+HIDDEN_AS_LOGITS = "if the input holds hidden states, call linear_cross_entropy with the weight"
+LOGITS_AS_HIDDEN = (
+    "if hidden holds logits, the weight's features were taken for its classes, so pass the hidden "
+    "states, or call cross_entropy"
+)
+_SAMPLED_ENTRIES = 2**16  # Of an array that is looked at only to improve a message.
+
+
+@dataclasses.dataclass(frozen=True)
+class EveryRow:
+    """Labels from `compat`, whose originals count a row of soft labels even if it is all 0."""
+
+    labels: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +94,45 @@ def check_label_shape(labels: Any, name: str, shape: tuple[int, ...], axis: int)
     raise ValueError(
         f"{problem}; class indices need shape {index_shapes(axis)[0]} and soft labels {shape}, "
         "and labels never broadcast"
+        + shift_hint(labels.shape, index_shapes(axis)[0] if integer else shape)
     )
+
+
+def shift_hint(given: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    """More for a message about labels whose shape is off by one position."""
+    gaps = [abs(a - b) for a, b in zip(given, wanted, strict=False) if a != b]
+    if len(given) != len(wanted) or gaps != [1]:
+        return ""
+    return (
+        "; jaxloss does not shift, so for next-token prediction pass tokens[:, 1:] with the "
+        "model's outputs for tokens[:, :-1]"
+    )
+
+
+def check_order(values: Any, labels: Any, name: str, axis: int) -> None:
+    """Raises if the input and the soft labels are known to look like each other."""
+
+    def first_rows(array: Any) -> np.ndarray | None:
+        if isinstance(array, jax.core.Tracer) or not array.size:
+            return None
+        array = array.addressable_data(0) if isinstance(array, Array) else array
+        if array.size > _SAMPLED_ENTRIES and array.ndim > 1:
+            with jax.core.eval_context():
+                array = array[(slice(None),) * (axis == 0) + (slice(2),)]
+        return np.moveaxis(jax.device_get(array), axis, -1).astype(np.float32)
+
+    if (given := first_rows(values)) is None or (wanted := first_rows(labels)) is None:
+        return
+    with np.errstate(invalid="ignore", over="ignore"):
+        totals = given.sum(-1)
+    if not (given.shape[-1] > 1 and (given >= 0).all() and totals.any()):
+        return
+    advice = f"the order is ({name}, labels), the reverse of Keras's"
+    if name != "probs" and (wanted < 0).any() and (abs(totals - 1) * totals < 0.01).all():
+        raise ValueError(f"{name} hold distributions, and labels negative numbers; {advice}")
+    one_hot = np.isin(given, (0, 1)).all() and (totals <= 1).all()
+    if one_hot and (wanted > 0).all() and (name == "probs" or (wanted > 1).any()):
+        checks.warn(f"{name} are one-hot and the labels are not; {advice}")
 
 
 def check_label_range(
@@ -88,9 +141,13 @@ def check_label_range(
     batch: tuple[int, ...],
     ignore_index: int | None,
     classes: int,
+    mistake: str,
     name: str = "labels",
 ) -> None:
-    """Raises if a label that is not ignored is known to be out of range."""
+    """Raises if a label that is not ignored is known to be out of range.
+
+    `mistake` says how the call may have come by too few classes.
+    """
     values, kept = checks.concrete(labels), True if mask is None else checks.concrete(mask)
     if values is None or kept is None:
         return
@@ -102,14 +159,16 @@ def check_label_range(
             f"{name} must lie in [0, {classes}), got {values[position]} at {position} "
             f"({bad.sum()} of {bad.size} are out of range); "
             f"to skip such rows, pass mask= or set ignore_index (now {ignore_index})"
+            + f"; {mistake}"
+            * bool((values[bad] >= classes).any())
         )
 
 
-def check_indices(labels: Any, masks: Masks, ignore_index: int | None) -> None:
+def check_indices(labels: Any, masks: Masks, ignore_index: int | None, mistake: str) -> None:
     """Raises if a label that is not ignored is known not to be one of its row's classes."""
     if (values := checks.concrete(labels)) is None or (kept := masks.kept_rows()) is None:
         return
-    check_label_range(values, kept, masks.batch, ignore_index, masks.classes)
+    check_label_range(values, kept, masks.batch, ignore_index, masks.classes, mistake)
     if masks.known_classes is None:
         return
     values = values.reshape(masks.batch)
@@ -156,34 +215,27 @@ def counts_as_floats(labels: Array, dtype: np.dtype) -> Array:
 def check_denominator(
     labels: Any, masks: Masks, weights: Any, class_weights: Any, ignore_index: int | None
 ) -> None:
-    """Raises if the weights of a mean are known to cancel. `reduce_rows` checks traced ones."""
-    weights = checks.concrete(weights)
-    if weights is None or not (weights < 0).any():
-        return
-    kept, batch = masks.kept_rows(), masks.batch
-    values = np.zeros((), int) if labels is None else checks.concrete(labels)
-    if kept is None or values is None:
-        return
-    indices = checks.is_integer(values)
-    if indices and labels is not None:
-        values = values.reshape(batch)
-        kept = kept & ~is_ignored(values, ignore_index)
-    kept, masses = np.broadcast_to(kept, batch), [np.ones(batch)]
+    """Raises if a mean is known to divide by a negative weight. `canonicalise` checks the rest."""
     if class_weights is not None and (table := checks.concrete(class_weights)) is not None:
-        table = table[: masks.classes].astype(float)
-        if indices:
-            masses.append(table.take(values.astype(int), mode="clip"))
-        else:
-            masses.append(masks.without_absent(values).astype(float) @ table)
-    weights = np.broadcast_to(weights.astype(float), batch)[kept]
-    for mass in masses:
-        check_total(weights, mass[kept])
+        check_not_negative("class_weights", table[: masks.classes], np.True_)
+    if weights is None or (weights := checks.concrete(weights)) is None or not (weights < 0).any():
+        return
+    kept = masks.kept_rows()
+    if kept is None or (labels is not None and (labels := checks.concrete(labels)) is None):
+        return
+    if labels is not None and checks.is_integer(labels):
+        kept = kept & ~is_ignored(labels.reshape(masks.batch), ignore_index)
+    elif labels is not None:
+        if masks.is_shard:
+            return
+        kept = kept & (masks.without_absent(labels) != 0).any(-1)
+    check_not_negative("weights", np.broadcast_to(weights, masks.batch), kept)
 
 
-def check_total(weights: np.ndarray, masses: np.ndarray) -> None:
-    """Raises if a mean cannot divide by the sum of the products of these vectors."""
-    if cancels(total := weights @ masses, abs(weights) @ masses):
-        raise ValueError(f"{CANCELLING} (they sum to {total:.3g})")
+def check_not_negative(name: str, weights: np.ndarray, kept: Any) -> None:
+    if (bad := np.asarray((weights < 0) & kept)).any():
+        position = checks.first_position(bad)
+        raise ValueError(f"{NEGATIVE.format(name)} (got {weights[position]} at {position})")
 
 
 def narrow(labels: Any, ignore_index: int | None, classes: int) -> tuple[Any, int | None]:

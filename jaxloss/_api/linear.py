@@ -81,9 +81,10 @@ def linear_cross_entropy(
 
     Args:
         hidden: `[..., H]`. If it is bfloat16 or float16, the matmuls take that type,
-            and `weight` is cast to it.
+            and `weight` is cast to it, unless you raise `precision`.
         weight: `[H, V]` or `[V, H]`. Its gradient is summed in float32.
-        labels: Integer class indices, shaped like `hidden` without its last dimension.
+        labels: Integer class indices, shaped like `hidden` without its last dimension. They are
+            not shifted: each belongs to the hidden state at its own position.
         bias: `[V]`.
         adapter: `(a, b)`, with `a` `[H, r]` and `b` `[r, V]` whatever the weight's layout, adds
             `hidden @ a @ b` to the logits (LoRA). Put any scale on `a`.
@@ -98,7 +99,9 @@ def linear_cross_entropy(
             `"fast"` if each token has a result. None takes the fastest that holds at most about
             2.5 GiB on each accelerator, or no more than the other two would.
         precision: That of the matmuls, as in `jax.lax.dot_general`. None takes the
-            `jax.default_matmul_precision` in force at this call, for the backward pass too.
+            `jax.default_matmul_precision` in force at this call, for the backward pass too. If you
+            pass one above the default, the matmuls take the widest type of `hidden`, `weight` and
+            `adapter`.
         preferred_element_type: The type of the logits. None is float32, a narrower type rounds
             them, and float64 needs x64.
         reduce_dtype: The type in which devices sum the gradients of `weight` and of `hidden`. None
@@ -108,7 +111,7 @@ def linear_cross_entropy(
         vocab_axis_name: The mesh axes that split the classes of `weight`.
         batch_axis_name: The mesh axes that split the tokens, or a `PartitionSpec` that also says
             which dimension each splits. Over an axis in both arguments, devices exchange the hidden
-            states or the weight, whichever is smaller.
+            states or the weight, whichever is smaller. `()` leaves the Auto axes to a `vmap`.
         implementation: `"xla"` is portable. `"mosaic_gpu"` forms the logits in a kernel for Hopper
             GPUs, from bfloat16 or float16 hidden states. None picks the faster of the two.
             `"autodiff"` has no custom rule and holds all the logits in float32; it

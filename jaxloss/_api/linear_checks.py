@@ -7,11 +7,12 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxloss import _checks as checks
 from jaxloss._api.dense_checks import check_rows, check_softcap, prepare
-from jaxloss._api.label_checks import known_rows
+from jaxloss._api.label_checks import known_rows, shift_hint
 from jaxloss._backends.choice import head_kernel_cannot
 from jaxloss._checks import ArrayInput, Scalar
 from jaxloss._drivers.head.placement import Named, choose_placement
@@ -64,16 +65,17 @@ def prepare_head(
     if chunk_size is not None and (chunk_size := checks.static_int("chunk_size", chunk_size)) < 1:
         raise ValueError(f"chunk_size counts tokens and must be positive, got {chunk_size}")
     heads = {"": (hidden, weight, bias)} | ({} if teacher is None else {"teacher_": teacher})
-    checked = [
-        _check_head(prefix, *arrays, layout, precision, preferred_element_type)
-        for prefix, arrays in heads.items()
-    ]
-    hiddens, weights, biases, matmuls = zip(*checked, strict=True)
-    hidden, weight, axis = hiddens[0], weights[0], matmuls[0].class_axis
+    checked = [_check_head(prefix, *arrays, layout) for prefix, arrays in heads.items()]
+    hiddens, weights, biases, axes = zip(*checked, strict=True)
+    hidden, weight, axis = hiddens[0], weights[0], axes[0]
     width = weight.shape[axis]
     adapter = None if adapter is None else _check_adapter(adapter, hidden.shape[-1], width)
+    operands = (hidden, weight, *(adapter or ())), *zip(hiddens[1:], weights[1:], strict=True)
+    matmuls = tuple(
+        _matmuls(*pair, precision, preferred_element_type)
+        for pair in zip(axes, operands, strict=True)
+    )
 
-    checks.check_size("tokens", math.prod(hidden.shape[:-1]))
     if labels is not None or not wants & _UNLABELLED:
         labels = _check_labels(labels, hidden)
     by_token = None
@@ -118,7 +120,8 @@ def _check_names(
         context = jax.sharding.get_abstract_mesh()
         mesh = mesh_of(arrays) if context.empty else context
         every = [name for key, value in names.items() for name in axis_names(key, value)]
-        if mesh.empty or mesh.manual_axes or not every or any(map(is_bound, every)):
+        unnamed = vocab_axis_name is None and batch_axis_name is None
+        if mesh.empty or mesh.manual_axes or unnamed or any(map(is_bound, every)):
             return None, Named(), names
     check_mesh(mesh, arrays, "leave out mesh= and keep the axis names")
     vocab, batch = (None if v is None else mesh_axes(name, v, mesh) for name, v in names.items())
@@ -144,24 +147,17 @@ def _check_labels(labels: ArrayInput, hidden: Any) -> Any:
     if array.shape not in (batch, (*batch, 1)):
         raise ValueError(
             f"labels {array.shape} must have shape {batch}, one for each token of hidden "
-            f"{hidden.shape}; labels never broadcast"
+            f"{hidden.shape}; labels never broadcast{shift_hint(array.shape, batch)}"
         )
     return array if array.size else np.zeros(batch, np.int32)
 
 
 def check_by_token(name: str, value: ArrayInput, batch: tuple[int, ...]) -> Any:
-    """An array that broadcasts to the tokens. One for each sequence is the usual mistake."""
+    """An array that broadcasts to the tokens."""
     array = checks.as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real, got {array.dtype}")
-    array = check_rows(name, array, batch, len(batch))
-    if array.ndim < len(batch) and array.size != 1 and array.shape == batch[: array.ndim]:
-        checks.warn(
-            f"{name} {array.shape} is broadcast along the last dimensions of the batch {batch}, "
-            "but fits its first ones too. Say which you mean: x[None] has a value for each "
-            "position, and x[..., None] one for each sequence"
-        )
-    return without_reductions(array)
+    return without_reductions(check_rows(name, array, batch, len(batch)))
 
 
 def _check_temperatures(temperature: ArrayInput, inputs: Inputs, batch: tuple[int, ...]) -> Any:
@@ -197,16 +193,18 @@ def _check_adapter(adapter: Any, features: int, width: int) -> tuple[Any, Any] |
     return (a, b) if rank else None
 
 
+def check_hidden(name: str, value: ArrayInput) -> Any:
+    """Call it before any work on an array that has a value for each token."""
+    hidden = checks.float_array(name, value)
+    checks.check_size("tokens", math.prod(hidden.shape[:-1]))
+    return hidden
+
+
 def _check_head(
-    prefix: str,
-    hidden: Any,
-    weight: Any,
-    bias: Any,
-    layout: str | None,
-    precision: Any,
-    logits_type: Any,
-) -> tuple[Any, Any, Any, Matmuls]:
-    hidden = checks.float_array(f"{prefix}hidden", hidden)
+    prefix: str, hidden: Any, weight: Any, bias: Any, layout: str | None
+) -> tuple[Any, Any, Any, int]:
+    """The three arrays, and the weight's class axis."""
+    hidden = check_hidden(f"{prefix}hidden", hidden)
     weight = checks.float_array(f"{prefix}weight", weight)
     features = hidden.shape[-1]
     fits = [
@@ -214,6 +212,8 @@ def _check_head(
     ]
     if not fits or layout not in (None, *fits):
         hint = f'; it fits layout="{fits[0]}"' if fits else ""
+        if weight.ndim > 2:
+            hint = "; for several heads, such as codebooks, use jax.vmap over the weight and labels"
         wanted = {
             None: "[V, H] or [H, V]",
             "vh": '[V, H] for layout="vh"',
@@ -235,14 +235,31 @@ def _check_head(
             f"{prefix}bias must have shape ({width},) for {prefix}weight {weight.shape}, "
             f"got {bias.shape}"
         )
-    types = [jax.dtypes.canonicalize_dtype(x.dtype) for x in (hidden, weight)]
-    dtype = types[0] if types[0].name in _HALF_TYPES else max(types, key=lambda t: t.itemsize)
+    return hidden, weight, bias, _LAYOUTS[layout or fits[0]]
+
+
+def _matmuls(axis: int, operands: tuple[Any, ...], precision: Any, logits_type: Any) -> Matmuls:
+    """`operands` are the hidden states, the weight, and the two factors of any adapter."""
+    types = [jax.dtypes.canonicalize_dtype(x.dtype) for x in operands]
+    if not _is_above_default(precision):
+        types = types[:1] if types[0].name in _HALF_TYPES else types[:2]
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(*types)
     result = _float_type("preferred_element_type", logits_type)
     result = compute_type(dtype) if result is None else result
     if precision is None:
         precision = jax.default_matmul_precision.value or "default"
     precision = tuple(precision) if isinstance(precision, list) else precision
-    return hidden, weight, bias, Matmuls(_LAYOUTS[layout or fits[0]], dtype, result, precision)
+    return Matmuls(axis, dtype, result, precision)
+
+
+def _is_above_default(precision: Any) -> bool:
+    """Whether the caller asked for accuracy, which rounding an operand to 16 bits would undo."""
+    try:
+        each = precision if isinstance(precision, tuple | list) else [precision]
+        return any(lax.Precision(x) != lax.Precision.DEFAULT for x in each)
+    except ValueError:  # A dot algorithm, which rounds the operands as it needs to.
+        return precision not in ("DEFAULT", lax.DotAlgorithmPreset.DEFAULT)
 
 
 def check_teacher(

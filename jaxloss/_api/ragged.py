@@ -15,6 +15,7 @@ from jaxloss._api.ragged_checks import (
     wants_autodiff,
 )
 from jaxloss._checks import ArrayInput, Scalar, errors_of
+from jaxloss._math.reduction import divides_by_weights
 from jaxloss._ragged.losses import (
     loss_of_segments,
     softmax_of_segments,
@@ -175,7 +176,8 @@ def segment_cross_entropy(
         num_segments: As for `segment_softmax`.
         mask: As for `segment_softmax`. The labels of masked entries and of padding are dropped.
         weights: A factor for each segment's loss: `[num_segments]`, or with more leading
-            dimensions of `[num_segments, heads, ...]`. Those of empty segments are not read.
+            dimensions of `[num_segments, heads, ...]`. Those of empty segments are not read. A
+            negative one needs a sum or a `normalizer`.
         reduction: `"none"` gives `[num_segments, heads, ...]`. `"mean"` divides the `"sum"` by
             the number, or the total weight, of those losses that have any label mass.
         normalizer: Replaces the mean's denominator. May be traced.
@@ -210,7 +212,7 @@ def segment_cross_entropy(
         check_label_signs(labels, ids, mask, count)
         if weights is not None:
             weights = check_segment_weights(weights, (count, *logits.shape[1:]))
-            if reduction == "mean" and normalizer is None and not axes:
+            if divides_by_weights(reduction, normalizer) and not axes:
                 check_segment_denominator(weights, labels, ids, mask, count)
     weights, normalizer = without_reductions(weights), without_reductions(normalizer)
     return loss_of_segments(

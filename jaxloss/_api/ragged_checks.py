@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxloss import _checks as checks
-from jaxloss._api.label_checks import check_total
+from jaxloss._api.label_checks import check_not_negative
 from jaxloss._checks import ArrayInput
 from jaxloss._math.numerics import leading
 from jaxloss._ragged.losses import as_offsets
@@ -115,12 +115,11 @@ def check_segment_weights(value: ArrayInput, losses: tuple[int, ...]) -> Any:
 
 
 def check_segment_denominator(weights: Any, labels: Any, ids: Any, mask: Any, count: int) -> None:
-    """Raises if the weights of a mean are known to cancel. `reduce_rows` checks traced ones."""
+    """Raises if a mean is known to divide by a negative weight."""
     if (weights := checks.concrete(weights)) is None or not (weights < 0).any():
         return
     if (values := _known_labels(labels, ids, mask, count)) is not None:
         entry, *others = np.nonzero(values > 0)
         counted = np.zeros((count, *values.shape[1:]), bool)
         counted[np.asarray(jax.device_get(ids))[entry], *others] = True
-        weights = np.broadcast_to(weights.astype(float), counted.shape)[counted]
-        check_total(weights, np.ones_like(weights))
+        check_not_negative("weights", np.broadcast_to(weights, counted.shape), counted)

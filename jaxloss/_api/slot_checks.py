@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxloss import _checks as checks
 from jaxloss._api import label_checks
-from jaxloss._api.linear_checks import prepare_head
+from jaxloss._api.linear_checks import check_hidden, prepare_head
 from jaxloss._checks import ArrayInput
 from jaxloss._drivers.head.run import Arrays, HeadPlan
 from jaxloss._math.options import Inputs
@@ -30,7 +30,7 @@ def prepare_slots(
     **options: Any,
 ) -> tuple[Arrays, Inputs, HeadPlan]:
     """`prepare_head` for the `ids` called `name`. The labels say only which tokens have any."""
-    hidden, ids = checks.float_array("hidden", hidden), checks.as_array(name, ids)
+    hidden, ids = check_hidden("hidden", hidden), checks.as_array(name, ids)
     if not checks.is_integer(ids):
         raise TypeError(
             f"{name} must be integers, got {ids.dtype}; "
@@ -39,6 +39,7 @@ def prepare_slots(
     if ids.ndim != hidden.ndim or ids.shape[:-1] != hidden.shape[:-1]:
         hint = "; ids that all tokens share need jnp.broadcast_to" * (ids.shape[-1:] == (ids.size,))
         hint += "; for one id a token, pass ids[..., None]" * (ids.shape == hidden.shape[:-1])
+        hint += label_checks.shift_hint(ids.shape[:-1], hidden.shape[:-1])
         raise ValueError(
             f"{name} {ids.shape} must be [..., K] for hidden's tokens {hidden.shape[:-1]}{hint}"
         )
@@ -52,7 +53,15 @@ def prepare_slots(
     )
     classes, kept = inputs.options.classes, label_checks.known_rows(inputs, ids.shape[:-1])
     if kept is not None:
-        label_checks.check_label_range(ids, kept[..., None], ids.shape, ignore_index, classes, name)
+        label_checks.check_label_range(
+            ids,
+            kept[..., None],
+            ids.shape,
+            ignore_index,
+            classes,
+            label_checks.LOGITS_AS_HIDDEN,
+            name,
+        )
     ids = without_reductions(_on_host_or_device(label_checks.as_int32, ids, ignore_index, classes))
     return arrays._replace(ids=ids), inputs, head
 

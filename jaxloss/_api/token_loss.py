@@ -8,22 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
-from jax.sharding import AxisType
 from jax.typing import DTypeLike
 
 from jaxloss._api.keywords import TokenLossKeywords
 from jaxloss._api.linear_checks import check_by_token, prepare_head
 from jaxloss._checks import ArrayInput, Scalar, errors_of
-from jaxloss._drivers.head import losses
-from jaxloss._drivers.head.placement import Placement
-from jaxloss._drivers.head.run import run_head
-from jaxloss._drivers.stages import public
-from jaxloss._jax.closure import Traced, trace
-from jaxloss._math.formula import Formula
+from jaxloss._drivers.head.token_loss import run_token_loss
+from jaxloss._jax.closure import trace_on_scalars
 from jaxloss._math.numerics import at_least
 from jaxloss._math.stats import Want
 from jaxloss._sharding.axes import AxisName, BatchAxes
-from jaxloss._sharding.layout import AnyMesh, mesh_of, shown_layout
+from jaxloss._sharding.layout import AnyMesh, mesh_of
 from jaxloss.typing import Implementation, Reduction, Schedule, WeightLayout
 
 
@@ -90,7 +85,8 @@ def linear_token_loss(
 
     A sum or a mean takes three matmuls and bounded memory for any number of tokens, as in
     `linear_cross_entropy`. The same loss on the result of `linear_log_probs` takes four once the
-    logits are too large to store.
+    logits are too large to store. So does a function that holds a `custom_vjp`, a collective, an
+    effect, a loop or random numbers, since it must run after the head. The result is the same.
 
     Args:
         token_loss: `token_loss(log_prob, *args)` returns the loss of one token. It is called on
@@ -101,7 +97,7 @@ def linear_token_loss(
         labels: The class whose log-probability each token takes, `[...]`.
         *token_args: Arrays that broadcast to the shape of `labels`, so `[B, 1]` for an advantage
             of each sequence. Floating ones arrive in at least float32, and get their gradients.
-            None is passed on as it is.
+            PRNG keys are valid too, and None is passed on as it is.
         with_entropy: Whether to call `token_loss(log_prob, entropy, *args)`.
         return_log_probs: Whether to return `(loss, log_probs)`. Those are 0 where ignored, and
             carry no gradient.
@@ -157,39 +153,11 @@ def linear_token_loss(
         pattern += [None if x is None else f"token_args[{i}]" for i, x in enumerate(token_args)]
         types = [dtype] * (2 if with_entropy else 1) + [at_least(x.dtype, dtype) for x in arguments]
         checked = _checked(token_loss, pattern, dtype)
-        function, constants = _trace(checked, types, head.placement, (arrays, inputs))
-    options = inputs.options.replace(
-        formula=Formula(function, bool(with_entropy), function.may_communicate),
-        constants=tuple(constants),
-    )
-    inputs = inputs._replace(options=options, arguments=tuple(arguments))
-    (each, log_probs), (total, _) = run_head(losses.cross_entropy, arrays, inputs, head)
-    return public(each, total, log_probs if return_log_probs else None)
-
-
-def _trace(
-    function: Callable[..., Array], types: list[Any], placement: Placement | None, arrays: Any
-) -> tuple[Traced, list[Any]]:
-    """Raises for closures that JAX could not lower inside the head's `shard_map`."""
-    mesh = jax.sharding.get_abstract_mesh() if placement is None else placement.mesh.abstract_mesh
-    traced, constants = trace(function, types, mesh_of(arrays) if mesh.empty else mesh)
-    placed = [x for x in constants if isinstance(x, Array) and not mesh_of(x).empty]
-    if any(any(shown_layout(x)) for x in placed):
-        raise ValueError(
-            "token_loss closes over an array that Explicit axes split; replicate it with "
-            "jax.sharding.reshard, or if it has a value for each token, pass it in token_args"
-        )
-    if placement is None or len(set(mesh.axis_types)) == 1:
-        return traced, constants
-    # On mixed axes, JAX's sharding constraints name the Explicit ones, which a `shard_map` forbids.
-    if placed:
-        raise ValueError(
-            "on a mesh with both Auto and Explicit axes, token_loss cannot close over an array "
-            "that lies on the mesh; pass it in token_args, which also take scalars"
-        )
-    return trace(
-        function, types, mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
-    )
+        mesh = jax.sharding.get_abstract_mesh()
+        traced = trace_on_scalars(checked, types, mesh_of((arrays, inputs)) if mesh.empty else mesh)
+    inputs = inputs._replace(arguments=tuple(arguments))
+    loss, log_probs = run_token_loss(checked, traced, arrays, inputs, head)
+    return (loss, log_probs) if return_log_probs else loss
 
 
 def _checked(

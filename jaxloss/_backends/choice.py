@@ -25,7 +25,7 @@ from jaxloss._backends.report import report
 from jaxloss._backends.xla_gpu.slabs import is_innermost
 from jaxloss._backends.xla_gpu.sweep import MOST_CLASSES, MOST_SLABS
 from jaxloss._checks import MOSAIC_GPU, MOST_ALONG_AXIS, cannot_run
-from jaxloss._jax.origin import ARGUMENT, SPLIT, UNKNOWN
+from jaxloss._jax.origin import IN_MEMORY, SPLIT, UNKNOWN
 from jaxloss._math.options import Inputs, Options
 from jaxloss._math.product import Matmuls
 from jaxloss._math.stats import Block, Form, Want
@@ -46,9 +46,7 @@ _FEWEST_EXPORTED = 2**25  # From this many logits, a CPU takes longer to run tha
 _FEWEST_FOR_GPU = 2**22  # On a GPU, a smaller block takes microseconds in any formulation.
 _FEWEST_IN_SLABS = 2**17  # A smaller temporary stays in a CPU's cache.
 _NARROWEST_PART = 64
-# The origins of logits that lie in memory, whatever reads them.
-_IN_MEMORY = (ARGUMENT, "dot_general", "convolution", "custom_call", "optimization_barrier")
-_HOPPER = re.compile(r"\bG?H\d+\b")  # As in "NVIDIA H100 80GB HBM3" and "NVIDIA GH200".
+_HOPPER = re.compile(r"\bG?H\d{2,3}(?!\d)")  # "NVIDIA H20", "NVIDIA GH200", "GRID H100XM-80C".
 
 # What each back end can do beyond the cross entropy of a class index.
 _ALL_CAN = Want.CLASS_WEIGHTS | Want.ARGMAX
@@ -108,7 +106,7 @@ def leaves_to_xla(logits: Any, *origins: str) -> bool:
     costs more than the kernel saves. The same goes for soft labels that are computed on the way.
     """
     pairs = zip(("logits", "soft labels"), origins, strict=False)
-    name, origin = next((pair for pair in pairs if pair[1] not in _IN_MEMORY), (None, None))
+    name, origin = next((pair for pair in pairs if pair[1] not in IN_MEMORY), (None, None))
     if origin is None:
         return False
     if origin == SPLIT:
@@ -211,7 +209,7 @@ def head_kernel_cannot(
         reason = reason or f"has one algorithm for its matmuls, got precision={precision!r}"
     for each in matmuls:
         if each.dtype not in (jnp.bfloat16, jnp.float16):
-            reason = reason or f"takes bfloat16 or float16 hidden states, got {each.dtype}"
+            reason = reason or f"takes bfloat16 or float16 hidden states, got {each.dtype} matmuls"
         if (asked := each.logits_dtype) != jnp.float32:
             reason = reason or f"keeps the logits in float32, but they are asked for in {asked}"
     if reason and options.implementation == MOSAIC_GPU:
@@ -251,7 +249,6 @@ def choose_for_head(
         return HeadChoice(schedule, kernel, scaled, on_cpu)
 
     schedule, why, summed = "unfused", "", options.reduction != "none"
-    summed = summed and not (options.formula and options.formula.may_communicate)
     if options.implementation != "autodiff" and all(x.size != 0 for x in hiddens):
         sizes = held(on(not reason, "stored"))
         schedule, why = _head_schedule(asked, summed, not reason, sizes)
@@ -349,10 +346,15 @@ def _kernel_declines(
 
 
 def _target_generations(x: Any) -> set[str]:
-    """The accelerator that the mesh of `x` shows, or else the GPUs of this process."""
+    """The accelerator that the mesh of `x` shows, or else the GPUs of this process.
+
+    A mesh has only the device's name. That decides only if the process has no such device to ask.
+    """
     kind = shown_accelerator(mesh_of(x))
     if kind is None:
         return gpu_generations()
+    if all(d.device_kind == kind for d in jax.local_devices()) and (own := gpu_generations()):
+        return own
     return {"9.0" if _HOPPER.search(kind) else kind}
 
 

@@ -47,8 +47,12 @@ from jaxloss._sharding.axes import vary_alike
 # makes a second pass less likely.
 SAMPLE = 128
 # The largest `sum_exp_others` that is accepted from a guessed shift. A row's factor is about the
-# inverse of that sum, and the factor times a hidden state must not flush to zero.
-LARGEST_SUM = 2.0**60
+# token's cotangent over that sum, which stays a normal float32 for cotangents down to 1e-20.
+LARGEST_SUM = 2.0**59
+# The largest entry that `with_entries` writes, well within bfloat16's range. At a scale of 1, the
+# floor that this puts under a row's factor adds to the other classes at most 2**-15 of that entry's
+# gradient, which is less than its rounding.
+_LARGEST_ENTRY = LARGEST_SUM * 2.0**15
 
 
 class Exponentials(NamedTuple):
@@ -56,37 +60,29 @@ class Exponentials(NamedTuple):
     unfinished: Array  # The bfloat16 gradient for a cotangent of 1 on `sum_exp_others` alone.
 
 
-def exponentials(block: Block, *, wide: bool = False, marked: bool = False) -> Exponentials:
+def exponentials(block: Block, *, wide: bool = False) -> Exponentials:
     """The sums and the stored exponentials of a block that has been through `vary_alike`.
 
     The guess is the largest of the label's logit and the row's first `SAMPLE` logits. If the argmax
     is wanted, the maximum has to be found anyway, and nothing is guessed. Nor is it if `wide`,
     which leaves the exponentials in the compute type.
-
-    If `marked`, the entries that hold `stats.LEFT_OUT` are masked.
     """
     form = block.form
     assert block.label is not None and form.axis == 1
     argmax = stats.find_argmax(block.values, block) if form.wants_argmax else None
     at_label = stats.pick(block.values, block.label, 1)
 
-    def masked() -> Block:
-        """Each use compares afresh. XLA would write a mask that the loop shared to memory."""
-        return stats.without_marked(block) if marked else block
-
     def largest_of(count: int | None) -> Array:
-        values, class_mask = jax.tree.map(
-            lambda x: x[:, :count], (block.values, masked().class_mask)
-        )
+        values, class_mask = jax.tree.map(lambda x: x[:, :count], (block.values, block.class_mask))
         return keep(class_mask, values, -jnp.inf).max(1, keepdims=True)
 
     def attempt(largest: Array) -> Exponentials:
         shift = keep(block.row_mask, stats.shift_for(largest, form))
         row = RowStats(Sums(), shift, block.label, argmax, target_logit=at_label)
-        terms = stats.class_terms(masked(), stats.columns(block.values, 1), block.label, shift)
+        terms = stats.class_terms(block, stats.columns(block.values, 1), block.label, shift)
         sums = jax.tree.map(row_sums, terms)
         sums = stats.with_target(block, row.with_sums(sums), masked=False)
-        matrix = unit_gradient(masked(), terms)
+        matrix = unit_gradient(block, terms)
         return Exponentials(row.with_sums(sums), matrix if wide else matrix.astype(jnp.bfloat16))
 
     if argmax is not None:
@@ -148,9 +144,8 @@ def with_entries(block: Block, gradient: Gradient, columns: Array, entries: Arra
         matrix, factor = (matrix * (factor / divisor)).astype(matrix.dtype), divisor
     # The target's entry is divided by the factor, which underflows to 0 in a shard whose logits lie
     # far below the row's maximum. Such a shard may still hold the target, so the factor gets a
-    # floor. The exponent 1.25 makes the divisor 2**75. The entry is then at most 2**75, well within
-    # bfloat16's range. And as the other exponentials sum to at most 2**60, at a scale of 1 the
-    # floor adds to them at most 2**-15 of the target's gradient, which is less than its rounding.
-    least = largest / LARGEST_SUM**1.25
+    # floor, which keeps the entry within `_LARGEST_ENTRY`.
+    # For a tiny cotangent that floor would underflow too, and the least normal number replaces it.
+    least = keep(largest > 0, jnp.maximum(largest / _LARGEST_ENTRY, jnp.finfo(factor.dtype).tiny))
     factor = jnp.where(abs(factor) < least, least, factor)
     return Gradient(stats.put(block, matrix, columns, divide(entries, factor)), factor)

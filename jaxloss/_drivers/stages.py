@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxloss._checks import SCALAR_RANGES
 from jaxloss._math import stats
 from jaxloss._math.merge import Devices, merge
 from jaxloss._math.numerics import at_least, compute_type, poison, times
 from jaxloss._math.objectives import Objective, entropy, objective
-from jaxloss._math.options import Inputs, Options, within_range
-from jaxloss._math.reduction import Rows
+from jaxloss._math.options import Inputs, Options, scalar, within_range
+from jaxloss._math.reduction import Rows, divides_by_weights, negative
 from jaxloss._math.stats import Block, RowStats, Want, keep
 from jaxloss._math.targets import Targets, for_each_row, make_targets
 from jaxloss._sharding.axes import bound_size, shard_start
@@ -28,9 +28,12 @@ class Columns(NamedTuple):
 
 
 def canonicalise(
-    inputs: Inputs, dtype: Any, has_classes: Array | None = None
+    inputs: Inputs, dtype: Any, width: int, present: Array | None = None
 ) -> tuple[Targets, Array | None, Options]:
-    """The labels and masks as `Targets`, then the class weights and the options, in `dtype`."""
+    """The labels and masks as `Targets`, then the class weights and the options, in `dtype`.
+
+    This shard has `width` columns. Rows that are not `present` are ignored.
+    """
     given = inputs.weights, inputs.class_weights, inputs.options.replace(constants=None)
     weights, class_weights, options = jax.tree.map(lambda x: jnp.asarray(x, dtype), given)
 
@@ -47,8 +50,10 @@ def canonicalise(
         axis=options.form.axis,
         classes=options.classes,
         ignore_index=options.ignore_index,
-        has_classes=has_classes,
+        present=present,
     )
+    if divides_by_weights(options.reduction, options.normalizer):
+        targets = _with_signs_checked(targets, class_weights, width, options)
     arguments = (
         for_each_row(widened(x), inputs.values, options.form.axis) for x in inputs.arguments
     )
@@ -57,7 +62,26 @@ def canonicalise(
     for name in SCALAR_RANGES:
         if (value := getattr(options, name, None)) is not None:
             checked[name] = within_range(name, value)
+    if options.shares is not None:
+        smaller = within_range("beta", jnp.minimum(*lax.stop_gradient(options.shares)))
+        checked["shares"] = tuple(poison(scalar(x), jnp.isnan(smaller)) for x in options.shares)
     return targets, class_weights, options.replace(**checked)
+
+
+def _with_signs_checked(
+    targets: Targets, class_weights: Array | None, width: int, options: Options
+) -> Targets:
+    """`targets`, invalid where a row's weight is negative, or everywhere if a class's is."""
+    invalid = targets.invalid
+    if targets.weights is not None:
+        invalid |= negative("weights", targets.weights < 0)
+    if class_weights is not None:
+        axes = options.vocab_axes if class_weights.shape == (width,) else ()
+        number = stats.columns(class_weights, 0) + shard_start(width, axes)
+        count = ((class_weights < 0) & (number < options.classes)).sum(dtype=jnp.int32)
+        count = lax.psum(count, axes) if axes else count
+        invalid |= negative("class_weights", targets.row_mask & (count > 0))
+    return targets._replace(invalid=invalid)
 
 
 def describe_columns(
@@ -142,13 +166,8 @@ def to_rows(loss: Array, mass: Array | None, targets: Targets) -> Rows:
 
     The share is the row's weight, times `mass`, the class weight of its label, if that is given.
     """
-    weight = weighted(jnp.ones_like(targets.row_mask, loss.dtype), targets)
-    share = weight if mass is None else weighted(mass, targets)
-    if targets.weights is None:
-        return Rows(loss, share)
-    # Class weights can make the shares cancel where the row weights alone do not.
-    shares = (weight,) if mass is None else (weight, share)
-    return Rows(loss, share, tuple((x, jnp.sign(weight) * x) for x in shares))
+    mass = jnp.ones_like(targets.row_mask, loss.dtype) if mass is None else mass
+    return Rows(loss, weighted(mass, targets))
 
 
 def _is_bad(result: Objective, targets: Targets) -> Array:
@@ -163,6 +182,10 @@ def weighted_loss(result: Objective, targets: Targets) -> Array:
 def weigh(result: Objective, row: RowStats, targets: Targets, options: Options) -> Rows:
     """The weighted loss and metrics of each row, in the shape of `result`."""
     mass = result.mass if Want.CLASS_WEIGHTS in options.wants else None
+    soft_shares = Want.WEIGHTED_SOFT_LABELS in options.wants
+    if soft_shares and divides_by_weights(options.reduction, options.normalizer):
+        signed = negative("soft labels that class_weights weigh", result.mass < 0)
+        targets = targets._replace(invalid=targets.invalid | signed)
     rows = to_rows(weighted_loss(result, targets), mass, targets)
     if row.argmax is None:
         return rows

@@ -41,6 +41,11 @@ def _check(check: Callable[..., None], count: Array, message: str) -> None:
 
 def _checkify_rule(*arguments: Any, message: str) -> tuple[Any, list[Array]]:
     *context, error, enabled, bad = arguments  # JAX 0.11 added a leading argument.
+    if any(map(jnp.ndim, leaves := jax.tree.leaves(error))):
+        # A `shard_map` leaves an error for each device, to which JAX cannot add a later check, ours
+        # or the caller's. Checking that error afresh reduces it to one.
+        again = jax.make_jaxpr(lambda error: checkify.check_error(error))(error)
+        error = checkify_jaxpr(*context, again, enabled, checkify.init_error, *leaves)[0]
     check = jax.make_jaxpr(lambda bad: _check(checkify.check, bad.sum(dtype=jnp.int32), message))
     return checkify_jaxpr(*context, check(bad), enabled, error, bad)[0], [bad]
 

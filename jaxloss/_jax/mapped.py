@@ -113,6 +113,27 @@ batching.fancy_primitive_batchers[_probe] = _record_vmap
 ad.primitive_jvps[_probe] = _record_derivative
 
 
+_taken = identity_primitive("taken")
+
+
+def refusing_spmd_names(x: Array, axes: Axes) -> Array:
+    """Returns `x`, and names the fix if a `vmap` that `mapping_of` missed asks for these axes."""
+    return _taken.bind(x, axes=axes)[0]
+
+
+def _refuse_spmd_names(axis: Any, operands: Any, dimensions: Any, *, axes: Axes) -> Any:
+    if both := [name for name in axis.spmd_name or () if name in axes]:
+        raise ValueError(
+            f"jaxloss: a jit, scan or checkpoint hides the vmap with spmd_axis_name={both[0]!r} "
+            "from the fused head, which took that axis for itself; pass batch_axis_name=(), and a "
+            "vocab_axis_name without that axis"
+        )
+    return _taken.bind(*operands, axes=axes), dimensions
+
+
+batching.fancy_primitive_batchers[_taken] = _refuse_spmd_names
+
+
 def vmap_axis_sizes(axes: Axes) -> AxisSizes:
     """The sizes of those `axes` that a `vmap` binds, and no `shard_map`."""
     manual = jax.sharding.get_abstract_mesh().manual_axes

@@ -10,6 +10,8 @@ from jaxloss._sharding.layout import AnyMesh, Layout, count_shards
 
 ARGUMENT, UNKNOWN = "argument", "unknown"
 SPLIT = "split"  # In place of an origin, for a value that devices may share in an unknown way.
+# The origins of values that lie in memory, whatever reads them.
+IN_MEMORY = (ARGUMENT, "dot_general", "convolution", "custom_call", "optimization_barrier")
 # The `inline` of a `jit` whose operations are to be lowered as part of the caller's function. From
 # JAX 0.12, True lowers them on their own first.
 INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)

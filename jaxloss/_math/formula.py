@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxloss._math.numerics import poison
 from jaxloss._math.stats import columns, keep
+from jaxloss._sharding.axes import is_summed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,39 +27,48 @@ class Formula:
 
     function: Callable[..., Array]
     with_entropy: bool = False
-    # Its gradient may sum over devices. A loop whose length differs between them must not run it.
-    may_communicate: bool = False
-    # Its derivatives are finite where `log_prob` is 0, as it is in ignored rows.
-    safe_at_zero: bool = False
+    # Ignored rows keep their arguments, and their `log_prob` of 0. Otherwise see `harmless`.
+    unguarded: bool = False
 
     def of_rows(self, constants: Any, row_mask: Array, log_prob: Array, *others: Array) -> Array:
         """Its value for each row, which is NaN if `log_prob` is, and arbitrary in ignored rows."""
-        given = (constants, log_prob, *others)
-        result = self.function(*(given if self.safe_at_zero else self._guarded(row_mask, *given)))
-        return poison(result.astype(log_prob.dtype), jnp.isnan(log_prob))
+        given = log_prob, *others
+        if not self.unguarded:
+            constants, given = frozen_unless(row_mask.any(), constants), harmless(row_mask, *given)
+        return poison(self.function(constants, *given), jnp.isnan(log_prob))
 
-    def _guarded(self, row_mask: Array, constants: Any, log_prob: Array, *others: Array) -> Any:
-        """The arguments of `function`, with harmless values in ignored rows.
 
-        An ignored row's cotangent is 0, but the derivative there may be infinite, and the product
-        would reach the gradient of the constants. So such a row repeats the first that counts.
-        """
-        shape = row_mask.shape
-        position: Any = sum(
-            columns(row_mask, i) * math.prod(shape[i + 1 :]) for i in range(len(shape))
-        )
-        last = math.prod(shape)
-        first = row_mask & (position == keep(row_mask, position, last).min(initial=last))
+def harmless(row_mask: Array, log_prob: Array, *others: Array) -> tuple[Array, ...]:
+    """The arguments of a formula, where each ignored row repeats the first that counts.
 
-        def filled(x: Array, otherwise: int = 1) -> Array:
-            stand_in = jnp.where(first, lax.stop_gradient(x), jnp.zeros_like(x)).sum(dtype=x.dtype)
-            stand_in = jnp.where(row_mask.any(), stand_in, jnp.asarray(otherwise, x.dtype))
-            return jnp.where(row_mask, x, stand_in)
+    An ignored row's cotangent is 0, but the derivative at its own values may be infinite, and the
+    product would reach the gradient of the constants.
+    """
+    shape = row_mask.shape
+    position: Any = sum(columns(row_mask, i) * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    last = math.prod(shape)
+    first = row_mask & (position == keep(row_mask, position, last).min(initial=last))
 
-        def frozen_if_unused(x: Array) -> Array:
-            floating = jnp.issubdtype(x.dtype, jnp.floating)
-            return jnp.where(row_mask.any(), x, lax.stop_gradient(x)) if floating else x
+    def filled(x: Array, otherwise: int = 1) -> Array:
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return x
+        stand_in = jnp.where(first, lax.stop_gradient(x), jnp.zeros_like(x)).sum(dtype=x.dtype)
+        stand_in = jnp.where(row_mask.any(), stand_in, jnp.asarray(otherwise, x.dtype))
+        return jnp.where(row_mask, x, stand_in)
 
-        if not self.may_communicate:  # Otherwise they must keep their types.
-            constants = jax.tree.map(frozen_if_unused, constants)
-        return constants, filled(log_prob, -1), *map(filled, others)
+    return filled(log_prob, -1), *map(filled, others)
+
+
+def frozen_unless(used: Array, constants: Any) -> Any:
+    """The constants, with no gradient if no row counts, as there is then no row to repeat.
+
+    One that devices share while `used` differs between them must keep its type, and stays as it is.
+    """
+
+    def frozen(x: Any) -> Any:
+        traced = isinstance(x, jax.core.Tracer) and isinstance(x, Array)
+        if not (traced and jnp.issubdtype(x.dtype, jnp.floating)) or is_summed(x, used):
+            return x
+        return jnp.where(used, x, lax.stop_gradient(x))
+
+    return jax.tree.map(frozen, constants)

@@ -30,7 +30,7 @@ def challenge(leader: Leader, block: Block, column: Array) -> tuple[Leader, Bloc
     # The leader comes first, as Mosaic makes an integer unsigned if a select begins with a scalar.
     choose: Any = functools.partial(jnp.where, stays)
     class_mask = None  # An absent entry is a logit of -inf with no label, which adds nothing...
-    if block.form.softcap is not None or block.form.smooths:  # ...except in these two cases.
+    if block.form.smooths:  # ...except to this sum.
         class_mask = stays | (leader.logit > -jnp.inf)
         class_mask = class_mask if block.class_mask is None else class_mask & block.class_mask
     losers = dataclasses.replace(

@@ -54,8 +54,13 @@ def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) ->
     return wrapped
 
 
-def tanh(x: Array) -> Array:
-    return _tanh32(x) if x.dtype == np.float32 else jnp.tanh(x)
+def masking_tanh(x: Array) -> Array:
+    """`tanh`, except that -inf stays -inf, so that a soft-cap does not undo a mask."""
+    return _tanh32(x) if x.dtype == np.float32 else _unless_masked(x, jnp.tanh(x))
+
+
+def _unless_masked(x: Array, result: Array) -> Array:
+    return jnp.where(x != -jnp.inf, result, -jnp.inf)
 
 
 @jax.custom_jvp
@@ -66,9 +71,10 @@ def _tanh32(x: Array) -> Array:
     damps the error of `sinh` for large `x`, so one short polynomial covers the whole range.
     """
     sinh = _sinh32(x)
-    return sinh * lax.rsqrt(1 + sinh * sinh)
+    return _unless_masked(x, sinh * lax.rsqrt(1 + sinh * sinh))
 
 
+# At -inf this slope is below 1e-28, and multiplies an exponential of 0, so it needs no select.
 _tanh32.defjvps(lambda tangent, _, x: tangent * lax.rsqrt(1 + _sinh32(x) * _sinh32(x)) ** 2)
 
 

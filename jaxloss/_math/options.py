@@ -26,12 +26,16 @@ class Options:
     temperature: Any
     z_loss: Any
     normalizer: Any
-    beta: Any  # The teacher's weight in the Jensen-Shannon divergence.
+    # `beta` and `1 - beta` of the Jensen-Shannon divergence. A Python number is subtracted before
+    # it is rounded, since either share may be tiny.
+    shares: Any
     constants: Any  # The arrays that `formula` closes over.
 
     form: Form = dataclasses.field(metadata=_STATIC)
     classes: int = dataclasses.field(metadata=_STATIC)  # Over all shards, without padding.
     ignore_index: int | None = dataclasses.field(metadata=_STATIC)
+    # Whether soft labels that are all 0 make a row ignored.
+    skips_empty: bool = dataclasses.field(metadata=_STATIC)
     formula: Formula | None = dataclasses.field(metadata=_STATIC)  # None for cross entropy.
     reduction: str = dataclasses.field(metadata=_STATIC)
     vocab_axes: Axes = dataclasses.field(metadata=_STATIC)
@@ -59,9 +63,13 @@ class Inputs(NamedTuple):
     class_mask: Any = None  # It has the rank of `values`, and broadcasts to them.
 
 
+def scalar(value: Array) -> Array:
+    """A scalar option, without any `reduced` Explicit axes in its type."""
+    return place(value, (), mesh_of(value))
+
+
 def within_range(name: str, value: Array) -> Array:
     """An option's value, which becomes NaN where it is out of range."""
     wanted, allowed = SCALAR_RANGES[name]
-    if value.ndim == 0:
-        value = place(value, (), mesh_of(value))  # Drops any `reduced` Explicit axes.
+    value = value if value.ndim else scalar(value)
     return poison(value, reported(~allowed(value), f"{name} must be {wanted}"))

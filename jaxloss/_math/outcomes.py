@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._math.numerics import poison, times
-from jaxloss._math.stats import Form, RowStats, columns, distance_from, keep, score
+from jaxloss._math.stats import Form, RowStats, columns, distance_from, finite, keep, score
 
 # The most by which rounding can put a teacher's mass above 1. A bfloat16 log-probability near -10
 # is off by up to 3% of its probability.
@@ -25,6 +25,7 @@ EXCESS = (
     'most 1; take the logarithm of probabilities, and for raw logits pass tail="renormalize"'
 )
 _NOISE = 1e-5  # A mass that float32 log-probabilities may leave out by rounding alone.
+_BANNED = -80  # Below this log-probability, a class has been masked, or may as well have been.
 
 
 def scaled_distance(scores: Array, shift: Array, scale: Array | None, form: Form) -> Array:
@@ -59,29 +60,42 @@ def missing_mass(log_probs: Array) -> Array:
     return -terms.sum(1, keepdims=True)
 
 
+def _rounding_of_mass(log_probs: Array, stored: np.dtype) -> Array:
+    """A bound on the error of `missing_mass`, for log-probabilities that were held as `stored`.
+
+    A relative error `e` in `log p` moves `p` by `e * p * -log p`, which sums to `e` times the
+    entropy.
+    """
+    entropy = -(jnp.exp(log_probs) * finite(log_probs)).sum(1, keepdims=True)
+    return _NOISE + float(jnp.finfo(stored).eps) * entropy
+
+
 def with_tails(
-    teacher: Array, student: Array, complete: Array, tail: str, divergence: str
+    teacher: Array, student: Array, complete: Array, tail: str, divergence: str, stored: np.dtype
 ) -> tuple[Array, Array]:
     """`log p` and `log q` over the outcomes that the `Tail` called `tail` compares.
 
     `teacher` has K log-probabilities, -inf in empty slots, and `student` has `outcome_logits`.
-    `complete` is true for a row whose picked classes are all the classes.
+    `complete` is true for a row whose picked classes are all the classes. `stored` is the type in
+    which the caller held the teacher.
     """
-    picked, others = student[:, :-1], student[:, -1:]
-    mass = jnp.zeros_like(teacher[:, :1])
     if tail == "renormalize":
+        picked, others = student[:, :-1], student[:, -1:]
         none = poison(jnp.zeros_like(others), jnp.isnan(others)) - jnp.inf
         student = jnp.concatenate([picked, none], 1)
-    elif tail == "bucket":
+    log_q, mass = log_softmax(student), jnp.zeros_like(teacher[:, :1])
+    if tail == "bucket":
         mass = missing_mass(teacher)
         if divergence == "reverse_kl":
             # A mass of 0 would make this divergence infinite. All that is known of one that came
             # out at 0 or below is that it is as small as the rounding error, which stands in.
             mass = jnp.where(mass > 0, mass, jnp.maximum(-mass, jnp.finfo(mass.dtype).eps / 2))
-        # So would rounding error in the other divergence, where the student has no other class.
-        no_others = complete | ((others == -jnp.inf) & (mass < _NOISE))
-        mass = keep(~no_others, jnp.maximum(mass, 0))
-    return log_softmax(jnp.concatenate([teacher, jnp.log(mass)], 1)), log_softmax(student)
+        # The other divergence multiplies the mass by the student's log-probability of the others,
+        # which a mask puts at -1e9 or -inf. A mass within rounding error of 0 is no evidence that
+        # the teacher has one, so it is dropped where the student has none.
+        noise = (log_q[:, -1:] < _BANNED) & (mass < _rounding_of_mass(teacher, stored))
+        mass = keep(~(complete | noise), jnp.maximum(mass, 0))
+    return log_softmax(jnp.concatenate([teacher, jnp.log(mass)], 1)), log_q
 
 
 def _leads(x: Array) -> Array:

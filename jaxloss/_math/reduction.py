@@ -8,12 +8,12 @@ from jax import Array, lax
 
 from jaxloss._jax.faults import reported
 from jaxloss._math.metrics import Metrics
-from jaxloss._math.numerics import divide, poison
+from jaxloss._math.numerics import divide
 from jaxloss._sharding.axes import Axes, packed
 
-CANCELLING = (
-    "the weights of a mean sum to about 0 or less, so it cannot divide by their sum; "
-    "pass the denominator that you want, such as the number of rows, as normalizer="
+NEGATIVE = (
+    "a mean divides by the sum of its weights, so {} must not be negative; for signed ones, such "
+    "as advantages, pass the denominator that you want, such as the number of rows, as normalizer="
 )
 
 
@@ -22,26 +22,27 @@ class Rows(NamedTuple):
 
     loss: Array
     share: Array  # The row's term in the mean's denominator.
-    signed: tuple[tuple[Array, Array], ...] = ()  # Per-row (total, magnitude) for `cancels`.
     nll: Array | None = None
     correct: Array | None = None
     invalid: Array | None = None
 
 
-def cancels(total: Any, magnitude: Any) -> Any:
-    """Whether weights with this sum, and this sum of absolute values, are unfit to divide by.
+def divides_by_weights(reduction: str, normalizer: Any) -> bool:
+    return reduction == "mean" and normalizer is None
 
-    Centred advantages sum to rounding noise, taken to be at most 1e-3 of the magnitude. A negative
-    sum would reverse the gradient.
+
+def negative(name: str, found: Array) -> Array:
+    """Reports the rows whose weight, called `name`, was `found` unfit for a mean's denominator.
+
+    Weights of both signs can sum to anything, so that the mean has an arbitrary size and sign.
     """
-    return (total < magnitude) & (total <= 1e-3 * magnitude)
+    return reported(found, NEGATIVE.format(name))
 
 
 def reduce_rows(
     rows: Rows, reduction: str, normalizer: Array | None = None, batch_axes: Axes = ()
 ) -> tuple[Array, Metrics | None]:
-    signed = lax.stop_gradient(rows.signed) if reduction == "mean" and normalizer is None else ()
-    totals = jax.tree.map(lambda x: x.sum(dtype=rows.loss.dtype), rows._replace(signed=signed))
+    totals = jax.tree.map(lambda x: x.sum(dtype=rows.loss.dtype), rows)
     totals = packed(lax.psum, totals, batch_axes)
 
     metrics = None
@@ -54,7 +55,4 @@ def reduce_rows(
         return rows.loss, metrics
     if reduction == "sum":
         return totals.loss, metrics
-    mean = divide(totals.loss, totals.share if normalizer is None else normalizer)
-    for total, magnitude in totals.signed:
-        mean = poison(mean, reported(cancels(total, magnitude), CANCELLING))
-    return mean, metrics
+    return divide(totals.loss, totals.share if normalizer is None else normalizer), metrics

@@ -1,9 +1,10 @@
 """Row statistics: the sums over classes that every loss is made of. This is their definition.
 
-**From logits to sums.** A class's *score* `s` is its logit, or `tanh(logit / softcap)`. Its final
-logit is `z = c * s`, where the *scale* `c` is `softcap / temperature`. Take any *shift* `m` for the
-row, near its top score, and let `d = s - m`. Only such differences are scaled, so that an offset
-which all logits share is never rounded. For the *target* class `t`, which is the label,
+**From logits to sums.** A class's *score* `s` is its logit, or `tanh(logit / softcap)`, and a logit
+of -inf has that score either way. Its final logit is `z = c * s`, where the *scale* `c` is
+`softcap / temperature`. Take any *shift* `m` for the row, near its top score, and let `d = s - m`.
+Only such differences are scaled, so that an offset which all logits share is never rounded. For the
+*target* class `t`, which is the label,
 
     E = sum over j != t of exp(c * d[j])                     `sum_exp_others`
     L = log(exp(c * d[t]) + E) = logsumexp(z) - c * m
@@ -44,16 +45,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._jax.mapped import mapped_alike
-from jaxloss._math.numerics import compute_type, log_probability, tanh, times
+from jaxloss._math.numerics import compute_type, log_probability, masking_tanh, times
 from jaxloss._math.product import Product
 from jaxloss._sharding.layout import follow, shown_sharding
 
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
 
 FAR_BELOW = -1e30  # Replaces a distance of -inf, so that multiplying it by 0 does not give NaN.
-# Marks a logit as absent, where a soft-cap would give -inf a probability and a mask of the logits'
-# size would cost a pass. No value that people mask logits with is this number.
-LEFT_OUT = -3.1416e38
 _TANH_ERROR = 2.0**-20  # Bounds the relative difference between two roundings of a float32 tanh.
 
 
@@ -177,7 +175,7 @@ def keep(where: Array | None, x: Array, other: Array | float = 0) -> Array:
 def score(x: Array, form: Form) -> Array:
     if form.kind == "probs":
         return log_probability(x)
-    return x if form.softcap is None else tanh(x / form.softcap)
+    return x if form.softcap is None else masking_tanh(x / form.softcap)
 
 
 def through_score(x: Array, form: Form, cotangent: Array) -> Array:
@@ -221,11 +219,9 @@ def finite(distance: Array) -> Array:
     return jnp.maximum(distance, FAR_BELOW)
 
 
-def exponent(distance: Array, scale: Array | None, *, bounded: bool = False) -> Array:
+def exponent(distance: Array, scale: Array | None) -> Array:
     """`scale * distance` for use under `exp`, with a finite derivative in `scale` at -inf."""
-    if scale is None:
-        return distance
-    return scale * (distance if bounded else finite(distance))
+    return distance if scale is None else scale * finite(distance)
 
 
 def widened(block: Block) -> Block:
@@ -266,11 +262,10 @@ def class_terms(block: Block, column: Array, target: Array | None, shift: Array)
     weights = block.class_weights
     if weights is not None and Want.CLASS_MASK in block.form.wants:
         weights = keep(block.class_mask, weights)  # That of an absent class may be 1 / 0.
-    bounded = block.form.softcap is not None or block.form.kind == "probs"
-    product = jnp.multiply if bounded else times
+    product = jnp.multiply if block.form.kind == "probs" else times  # Their scores are finite.
     terms = Sums()
     if block.form.kind == "logits":
-        power = exponent(distance, block.scale, bounded=bounded)
+        power = exponent(distance, block.scale)
         sum_exp_others = jnp.exp(keep(others, keep(block.class_mask, power, -jnp.inf), -jnp.inf))
         terms = Sums(
             sum_exp_others,
@@ -340,12 +335,6 @@ def put(block: Block, matrix: Array, at: Array, entries: Array | float) -> Array
     at = jnp.where(holds(block, at), at, matrix.shape[1] + columns(at, 1))
     entries = jnp.asarray(entries).astype(matrix.dtype)
     return matrix.at[rows, at].set(entries, mode="drop", unique_indices=True)
-
-
-def without_marked(block: Block) -> Block:
-    """The block, with a class mask for each row that leaves out the entries equal to `LEFT_OUT`."""
-    class_mask = keep(block.class_mask, block.values != LEFT_OUT, False)
-    return dataclasses.replace(block, class_mask=class_mask)
 
 
 def without_ignored_labels(block: Block) -> Block:

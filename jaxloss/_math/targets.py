@@ -19,7 +19,7 @@ class Targets(NamedTuple):
     label: Array | None  # An int32 class, 0 in ignored and invalid rows.
     soft: Array | None  # Ignored rows may hold anything.
     row_mask: Array
-    invalid: Array  # The row counts and its label is out of range, or its mask is not 0 or 1.
+    invalid: Array  # The row counts, and its label, its mask or its weight is a bad value.
     weights: Array | None
     arguments: tuple[Array, ...] = ()  # Those of a `Formula`. Ignored rows may hold anything.
     classes: Array | None = None  # How many classes each row has, under a class mask.
@@ -60,14 +60,14 @@ def make_targets(
     axis: int,
     classes: int,
     ignore_index: int | None,
-    has_classes: Array | None = None,  # Rows without any are ignored.
+    present: Array | None = None,  # False for more rows to ignore.
 ) -> Targets:
     """Builds the `Targets` for `values`, sharded like `values`."""
     per_row = functools.partial(for_each_row, values=values, axis=axis)
     row_mask, bad_mask = jax.tree.map(
         per_row, read_mask(jnp.asarray(True) if mask is None else mask)
     )
-    row_mask = keep(has_classes, row_mask, False)
+    row_mask = keep(present, row_mask, False)
     labels = jnp.int32(0) if labels is None else labels
     if checks.is_integer(labels):
         labels = per_row(labels)

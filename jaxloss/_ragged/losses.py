@@ -15,7 +15,7 @@ from jaxloss._backends.report import reporting_jit
 from jaxloss._jax.faults import reported
 from jaxloss._math.numerics import compute_type, leading, poison
 from jaxloss._math.options import within_range
-from jaxloss._math.reduction import Rows, reduce_rows
+from jaxloss._math.reduction import Rows, divides_by_weights, negative, reduce_rows
 from jaxloss._math.targets import read_mask
 from jaxloss._ragged import segments, sequence_call
 from jaxloss._ragged import softmax as core
@@ -135,8 +135,9 @@ def loss_of_segments(
         if weights is not None:
             weights = follow(jnp.broadcast_to(weights.astype(loss.dtype), loss.shape), loss)
             weights = jnp.where(occupied | (mass != 0), weights, 0)
-            share = rows.share * weights
-            rows = Rows(loss * weights, share, ((share, abs(share)),))
+            rows = Rows(loss * weights, rows.share * weights)
+            if divides_by_weights(reduction, normalizer):
+                rows = rows._replace(loss=poison(rows.loss, negative("weights", rows.share < 0)))
         if normalizer is not None:
             normalizer = within_range("normalizer", jnp.asarray(normalizer, loss.dtype))
         return reduce_rows(rows, reduction, normalizer)[0]

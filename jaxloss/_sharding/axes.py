@@ -65,10 +65,9 @@ def shard_start(size: int, axes: Axes) -> Array:
 
 def check_split(name: str, axes: Axes, what: str, arrays: Any) -> None:
     """Raises if `check_vma` shows that the shards of one of `axes` hold copies of `arrays`."""
-    held = varying([x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)])
+    held = [x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array)]
     for axis in axes:
-        # `axis_index` is typed as varying only if JAX tracks varying axes.
-        if axis not in held and bound_size((axis,)) > 1 and varying(lax.axis_index(axis)):
+        if bound_size((axis,)) > 1 and not _may_differ(held, axis):
             raise ValueError(
                 f"{name} names {axis!r}, but every shard of it holds the same {what}, which would "
                 f"count {bound_size((axis,))} times; split them in in_specs, or drop the name"
@@ -124,13 +123,24 @@ def without_reductions(x: Any) -> Any:
     return x
 
 
+def _may_differ(x: Any, name: str) -> bool:
+    # `axis_index` is typed as varying only if JAX tracks varying axes.
+    return name in varying(x) or not varying(lax.axis_index(name))
+
+
+def may_differ_over(x: Array) -> Axes:
+    """The manual axes whose devices are not known to hold the same `x`."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(name for name in mesh.manual_axes if mesh.shape[name] > 1 and _may_differ(x, name))
+
+
 def share_cotangent(x: Array, axes: Axes) -> Array:
     """Returns `x`, which is equal on all shards of `axes`, and averages its cotangent over them.
 
     If `check_vma` shows that `x` does not vary, the shards already share one cotangent. Otherwise
     (`pmap`, `vmap`, `check_vma=False`) each has its own, and the transposed `pmean` averages them.
     """
-    apart = tuple(n for n in axes if n in varying(x) or not varying(lax.axis_index(n)))
+    apart = tuple(name for name in axes if _may_differ(x, name))
     return vary(lax.pmean(x, apart), varying(x)) if apart else x
 
 

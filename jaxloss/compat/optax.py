@@ -11,6 +11,7 @@ from jax import Array, lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 import jaxloss
+from jaxloss._api.label_checks import EveryRow
 from jaxloss._jax.origin import INLINE
 from jaxloss.compat._arguments import array, errors_as, is_floating
 from jaxloss.compat._forward_mode import in_both_modes
@@ -144,7 +145,7 @@ def _of_soft(axis: int, logits: Any, labels: Any, where: Any) -> Array:
     if where is not None and where.shape[axis] != 1:
         logits, labels = jnp.where(where, logits, -jnp.inf), jnp.where(where, labels, 0)
         where = where.any(axis, keepdims=True)
-    return jaxloss.cross_entropy(logits, labels, axis=axis, mask=where, reduction="none")
+    return jaxloss.cross_entropy(logits, EveryRow(labels), axis=axis, mask=where, reduction="none")
 
 
 # Inlined, so that the choice of a kernel can see how the caller computes the logits.

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 import jaxloss
+from jaxloss._api.label_checks import EveryRow
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss.compat._arguments import array, errors_as, is_floating, is_traced
 from jaxloss.typing import Reduction
@@ -25,6 +26,7 @@ __all__ = [
 
 _WORDS = {
     r"; for a weight on each row.*": "",
+    r"; for signed ones.*normalizer=": "",
     r"pass mask= or ": "",
     r"; pass the rows to keep as mask=": "",
     r"\. If these are lengths.*": ". If these are lengths, pass their running sum, from 0",
@@ -103,11 +105,13 @@ def cross_entropy(
         if weight is not None and (soft_label or smoothed):
             # sum(q * weight) is the weighted loss of log-probabilities that are all -1.
             ones = jnp.ones_like(input)
-            factors = jaxloss.nll_loss(-ones, label, reduction="none", **target, **weighting)
+            factors = jaxloss.nll_loss(
+                -ones, EveryRow(label), reduction="none", **target, **weighting
+            )
             weighting = {"weights": factors}
         function = jaxloss.cross_entropy if use_softmax else jaxloss.cross_entropy_from_probs
         input = _clipped(input, clip, axis, use_softmax)
-        loss = function(input, label, reduction=reduction, **target, **weighting)
+        loss = function(input, EveryRow(label), reduction=reduction, **target, **weighting)
     if reduction == "none" and (smoothed or label.ndim == input.ndim):
         return jnp.expand_dims(loss, axis)
     return loss
@@ -172,7 +176,8 @@ def c_softmax_with_cross_entropy(
         label: Global class ids, `[...]` or `[..., 1]`.
         group: The mesh axis or axes that split the classes. None means that they are whole; inside
             a `shard_map`, say that with `()`.
-        clip: As for `cross_entropy`. Paddle's kernel clips at 64.
+        clip: As for `cross_entropy`. Paddle's kernel for custom devices clips at 64, and its CUDA
+            kernel does not clip.
 
     Returns:
         The loss, `[..., 1]`. With `return_softmax`, `(loss, softmax)`, shaped like `logits`.
@@ -323,7 +328,7 @@ def _on_logits(return_softmax: bool) -> Any:
 
 def _by_row(function: Any, logits: Any, clipped: Any, label: Any, options: dict[str, Any]) -> Any:
     """The losses with a class axis of size 1, and any softmax in the type of `logits`."""
-    result = function(clipped, label, reduction="none", **options)
+    result = function(clipped, EveryRow(label), reduction="none", **options)
     if not isinstance(result, tuple):
         return jnp.expand_dims(result, options["axis"])
     return jnp.expand_dims(result[0], options["axis"]), result[1].astype(jnp.result_type(logits))

@@ -248,6 +248,23 @@ def test_spmd_axis_name_beside_split_classes():
     jax.tree.map(near, got, step()(hidden, table, labels))
 
 
+@pytest.mark.parametrize("hide", [jax.checkpoint, jax.jit])
+def test_a_hidden_spmd_axis_name(hide):
+    mesh, (hidden, table, _, labels) = cpu_mesh((2, 2)), head_problem((2, 6), FEATURES, 40)
+
+    def step(spmd_axis_name=None, **options):
+        loss = hide(functools.partial(jaxloss.linear_cross_entropy, chunk_size=2, **options))
+        mapped = jax.vmap(loss, (0, None, 0), spmd_axis_name=spmd_axis_name)
+        return jax.jit(jax.value_and_grad(lambda *xs: (mapped(*xs) ** 2).sum(), (0, 1)))
+
+    with jax.set_mesh(mesh):
+        with pytest.raises(ValueError, match=r"pass batch_axis_name=\(\)"):
+            step("data")(hidden, table, labels)
+        named = step("data", batch_axis_name=(), vocab_axis_name="model")(hidden, table, labels)
+        alone = step("data", batch_axis_name=())(hidden, table, labels)
+    jax.tree.map(near, (named, alone), (step()(hidden, table, labels),) * 2)
+
+
 def test_a_warning_only_if_in_shardings_hide_a_mesh(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     hidden, table, _, labels = head_problem((4,), 3, 7)

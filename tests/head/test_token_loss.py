@@ -105,37 +105,27 @@ def test_a_closure_over_a_shard_and_a_parameter_does_not_deadlock():
 
 
 @pytest.mark.slow
-def test_on_mixed_axes_a_closure_becomes_an_argument():
-    def by_argument(hidden, table, old, advantages, beta):
-        return fused(lambda x, beta, *xs: grpo(beta, x, *xs), hidden, table, beta, old, advantages)
-
+@pytest.mark.parametrize("schedule", ["fast", "stored"])
+def test_a_closure_on_mixed_axes(schedule):
     mesh = cpu_mesh((2, 2), (AUTO, EXPLICIT))
     with jax.set_mesh(mesh):
         placed = [place(mesh, x, *["model"] * (x.ndim == 3)) for x in INPUTS]
-        got = jax.jit(jax.value_and_grad(by_argument, range(5)))(*placed)
-        with pytest.raises(ValueError, match=r"both Auto and Explicit axes.*token_args"):
-            step(fused)(*placed)
+        got = step(functools.partial(fused, schedule=schedule))(*placed)
     jax.tree.map(near, got, step(plain)(*INPUTS))
 
 
-def test_a_closure_over_a_split_array():
+@pytest.mark.parametrize("schedule", ["fast", "stored"])
+def test_a_closure_over_a_split_array(schedule):
     mesh = cpu_mesh(kind=EXPLICIT)
 
-    def loss(factors):
-        return fused(lambda log_p: log_p * factors.sum(), place(mesh, HIDDEN), TABLE)
+    def loss(function, hidden, factors):
+        return function(lambda log_p: log_p * factors.sum(), hidden, TABLE)
 
-    with jax.set_mesh(mesh), pytest.raises(ValueError, match="replicate it"):
-        jax.eval_shape(loss, place(mesh, np.ones(4), "model"))
-
-
-def test_a_rule_of_the_callers_own(route):
-    @jax.custom_vjp
-    def doubled_gradient(x):
-        return x
-
-    doubled_gradient.defvjp(lambda x: (x, None), lambda _, g: (2 * g,))
-    got = jax.grad(lambda x: fused(doubled_gradient, x, TABLE, **route))(HIDDEN)
-    near(got, -2 * jax.grad(jaxloss.linear_cross_entropy)(HIDDEN, TABLE, LABELS))
+    ours = functools.partial(loss, functools.partial(fused, schedule=schedule))
+    with jax.set_mesh(mesh):
+        placed = place(mesh, HIDDEN), place(mesh, f32([1, 2, 3, 4]), "model")
+        got = jax.jit(jax.grad(ours, (0, 1)))(*placed)
+    jax.tree.map(near, got, jax.grad(loss, (1, 2))(plain, HIDDEN, f32([1, 2, 3, 4])))
 
 
 def test_the_function_is_read_at_each_call_and_compiled_once(caplog):

@@ -151,3 +151,22 @@ def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
             call(**change)
     with pytest.raises(ValueError, match="or float16 hidden states, got float32"):
         jaxloss.linear_distillation_loss(hidden, table, hidden.astype(F32), table, **KERNEL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cores", [78, 114])
+def test_the_grid_fills_the_gpu_that_the_mesh_shows(cores, monkeypatch):
+    from jaxloss._backends.hopper import pipeline
+
+    grids, launch = [], pipeline.Grid.launch
+    monkeypatch.setattr(
+        pipeline.Grid, "launch", lambda grid, *args: grids.append(grid) or launch(grid, *args)
+    )
+    device = jax.sharding.AbstractDevice("NVIDIA H100 PCIe", cores, "gpu")
+    mesh = jax.sharding.AbstractMesh((2,), ("data",), (AUTO,), abstract_device=device)
+    shapes = ((8192, 64), "bfloat16"), ((64, 8192), "bfloat16"), ((8192,), "int32")
+    arrays = (jax.ShapeDtypeStruct(*x, sharding=jax.NamedSharding(mesh, jax.P())) for x in shapes)
+    step = jax.jit(jax.grad(jaxloss.linear_cross_entropy, (0, 1)))
+    with jax.sharding.use_abstract_mesh(mesh):
+        step.trace(*arrays).lower(lowering_platforms=("cuda",))
+    assert len(grids) >= 3 and {grid.clusters * grid.parts for grid in grids} == {cores}

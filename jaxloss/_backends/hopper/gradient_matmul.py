@@ -73,7 +73,9 @@ def hidden_gradient(class_axis: int, request: HiddenRequest) -> Array:
     """
     matrix, weight = _aligned(request.matrix), _aligned(request.weight)
     tokens, features = len(matrix), weight.shape[1 - class_axis]
-    matmul = _Matmul(pipeline.choose_grid(), (tokens, features), 1, (False, class_axis == 1))
+    matmul = _Matmul(
+        pipeline.choose_grid(request.matrix), (tokens, features), 1, (False, class_axis == 1)
+    )
     most = max(min(_PLANE_BYTES // (4 * tokens * features), _MOST_PLANES), 1)
     most = min(most, steps := matrix.shape[1] // LINE)
     tiles = -(-request.count // matmul.cluster_tile[0])
@@ -98,7 +100,7 @@ def weight_gradient(class_axis: int, dtype: Any, request: WeightRequest) -> Arra
     order = slice(None, None, -1 if class_axis else 1)
     (left, right), (height, width) = map(_aligned, given[order]), (x.shape[1] for x in given[order])
     shape = left.shape[1], right.shape[1]
-    matmul = _Matmul(pipeline.choose_grid(), shape, 1 - class_axis, (True, False))
+    matmul = _Matmul(pipeline.choose_grid(request.matrix), shape, 1 - class_axis, (True, False))
     tiles: Any = jnp.int32(-(-shape[class_axis] // matmul.cluster_tile[class_axis]))
     result: Any = jax.ShapeDtypeStruct(shape, dtype)
     overwrites = None

@@ -119,6 +119,7 @@ class HeadKernel:
                 ones = keep(class_mask, jnp.ones((1, matrix.shape[1]), jnp.float32))
                 outer = ones, (uniform * hidden.astype(jnp.float32)).sum(0, keepdims=True)
             scaled, factor = matmuls.scaled_rows(hidden, by_row)
+            factor = None if factor is None else jnp.asarray(factor, jnp.float32)
             inputs = WeightRequest(matrix, scaled, count, factor, outer, into.total, into.is_first)
             inputs = vary_alike(inputs)
             like = inputs.matrix, into.dtype, *weight.shape

@@ -36,7 +36,7 @@ def run(form: Form, class_axis: int, writes: Writes, wanted: Results, given: Req
     inputs = _aligned(given, class_axis)
     features = sum(hidden.shape[1] for hidden, _ in inputs.pairs)
     shape = len(inputs.hidden), features, classes
-    matmul = Matmul(*shape, class_axis, choose_grid(), busy=writes == "half_logits")
+    matmul = Matmul(*shape, class_axis, choose_grid(given.hidden), busy=writes == "half_logits")
     tile = (inputs.label // TILE).reshape(-1, TILE, 1)
     every_tile = jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)
     labelled = (tile == every_tile[None, None]).any(1).astype(jnp.int32)

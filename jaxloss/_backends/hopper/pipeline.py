@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._backends.hopper.head_types import LINE
 from jaxloss._checks import cannot_run
 from jaxloss._jax.mosaic import GROUP, PART, block_index, is_interpreted, launch
+from jaxloss._sharding.layout import mesh_of
 
 GROUPS = 2  # The warpgroups that multiply.
 STAGE_BYTES = 192 * 2**10  # The shared memory for all stages together.
@@ -58,11 +59,15 @@ class Grid(NamedTuple):
         )
 
 
-def choose_grid() -> Grid:
-    """The grid that fills this process's GPU. The kernels' results are right for any grid."""
+def choose_grid(operand: Array) -> Grid:
+    """The grid that fills the GPU. The kernels' results are right for any grid.
+
+    That GPU is the one that the operand's mesh shows, or else this process's, or else an H100 SXM.
+    """
     if not is_interpreted():
-        cores = (d.core_count for d in jax.local_devices() if hasattr(d, "compute_capability"))
-        return Grid(next(cores, 132) // 2, 2)
+        shown = getattr(mesh_of(operand).abstract_device, "num_cores", None)
+        own = (d.core_count for d in jax.local_devices() if hasattr(d, "compute_capability"))
+        return Grid((shown or next(own, 132)) // 2, 2)
     # In the interpreter, a waiting warpgroup can block one of XLA's host threads. XLA has one of
     # those for each core or device.
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

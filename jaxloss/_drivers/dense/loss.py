@@ -10,6 +10,7 @@ from jax import Array
 from jaxloss._backends import choice
 from jaxloss._backends.report import reporting_jit
 from jaxloss._drivers.dense.class_mask import read_class_mask, restricted
+from jaxloss._drivers.dense.empty_rows import has_labels, may_glance
 from jaxloss._drivers.dense.shards import split_classes
 from jaxloss._drivers.rule import aligned, by_autodiff, summarise
 from jaxloss._drivers.stages import (
@@ -38,13 +39,18 @@ from jaxloss._sharding.layout import AnyMesh, mesh_of, on_mesh, place, shown_lay
 
 
 def _jitted(function: Callable[[Inputs], Any]) -> Callable[[Inputs], Any]:
-    """`function` in a `jit`, which is inlined if the call may get the kernel.
+    """`function` in a `jit`, which is inlined if a choice depends on where its inputs come from.
 
-    Inside the caller's own function, the kernel's lowering can see how the logits are computed; see
-    `choice.leaves_to_xla`.
+    Inside the caller's own function, a lowering can see how the logits and the soft labels are
+    computed; see `choice.leaves_to_xla` and `empty_rows.py`.
     """
     apart, inlined = reporting_jit()(function), reporting_jit(inline=INLINE)(function)
-    return lambda inputs: (inlined if choice.may_use_dense_kernel(inputs) else apart)(inputs)
+
+    def call(inputs: Inputs) -> Any:
+        looks = choice.may_use_dense_kernel(inputs) or may_glance(inputs)
+        return (inlined if looks else apart)(inputs)
+
+    return call
 
 
 @_jitted
@@ -102,8 +108,13 @@ def begin(inputs: Inputs) -> tuple[Block, Targets, Options]:
     values = place(inputs.values, shown_layout(inputs.values), _mesh(inputs))
     inputs, axis = inputs._replace(values=values), inputs.options.form.axis
     own = None if inputs.class_mask is None else read_class_mask(inputs)
-    has_classes = None if own is None else own.size > 0
-    targets, class_weights, options = canonicalise(inputs, compute_type(values.dtype), has_classes)
+    present = None if own is None else own.size > 0
+    if inputs.options.skips_empty:
+        present = has_labels(inputs, None if own is None else own.mask)
+        if own is not None and own.malformed is not None:
+            present |= own.malformed  # An additive mask drops every label, and must not pass.
+    dtype, width = compute_type(values.dtype), values.shape[axis]
+    targets, class_weights, options = canonicalise(inputs, dtype, width, present)
     columns = describe_columns(stats.columns(values, axis), axis, class_weights, options)
     if own is not None:
         targets, columns = restricted(targets, own), columns._replace(class_mask=own.mask)

@@ -16,7 +16,7 @@ from jaxloss._jax.mapped import largest_over_examples, mapped_alike
 from jaxloss._jax.refusals import refusing_reverse_mode
 from jaxloss._math.product import Product, WeightSum
 from jaxloss._math.stats import keep
-from jaxloss._sharding.axes import zeros_as
+from jaxloss._sharding.axes import Axes, may_differ_over, vary, zeros_as
 from jaxloss._sharding.layout import axes_of, mesh_of
 
 
@@ -94,7 +94,10 @@ def over_chunks(
         found = found if so_far is None else _with_shared(found, jnp.add, so_far, found)
     else:
         sums_weight = wanted is not None and wanted.weight[0] is not None
-        found = _loop(visit, route, packing, strip.products[0] if sums_weight else None, so_far)
+        length = _length(route, packing, strip.extras.shared.batch_axes)
+        found = _loop(
+            visit, route, packing, length, strip.products[0] if sums_weight else None, so_far
+        )
         found = found._replace(d_weight=jax.tree.map(lambda x: x.astype(dtype), found.d_weight))
     # If every token is ignored, a chunk of padding may still have run. A NaN in a parameter would
     # then reach the gradients that all tokens share, which must be 0.
@@ -112,7 +115,12 @@ def _with_shared(found: Found, function: Any, *operands: Found) -> Found:
 
 
 def _loop(
-    visit: Any, route: Route, packing: Packing, product: Product | None, so_far: Found | None
+    visit: Any,
+    route: Route,
+    packing: Packing,
+    length: Array | None,
+    product: Product | None,
+    so_far: Found | None,
 ) -> Found:
     """Calls `visit` on each chunk. `product` is given if the weight's gradient may be summed."""
     (chunks, size), by_kernel = packing.tokens.shape, kernel_of(route) is not None
@@ -154,10 +162,25 @@ def _loop(
         state = state._replace(stored=state.stored._replace(matrix=matrix))
     state = state if so_far is None else _with_shared(state, lambda x: x, so_far)
 
+    if length is None:
+        return lax.fori_loop(np.int32(0), np.int32(chunks), next_chunk, state)
+    return lax.fori_loop(jnp.zeros_like(length), length, next_chunk, state)
+
+
+def _length(route: Route, packing: Packing, batch_axes: Axes) -> Array | None:
+    """How many chunks the loop must visit, or None if it is to visit them all."""
     if isinstance(route, Shortcut) and route.skips:
         # On a GPU the host waits for a loop's condition at every step, unless the count is fixed.
-        return lax.fori_loop(np.int32(0), np.int32(chunks), next_chunk, state)
+        return None
     # Under `vmap`, a loop with a mapped trip count would copy all its state at each step. So all
     # examples run as many chunks as the longest.
-    longest = largest_over_examples(jnp.maximum(-(-packing.used // size), int(by_kernel)))
-    return lax.fori_loop(jnp.zeros_like(longest), longest, next_chunk, state)
+    size, least = packing.tokens.shape[1], int(kernel_of(route) is not None)
+    length = largest_over_examples(jnp.maximum(-(-packing.used // size), least))
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    if not set(route.axes) & set(manual) or not (apart := may_differ_over(length)):
+        return length
+    # Every device must run a collective equally often, even one outside its group. Devices agree on
+    # the longest loop over the axes that the call names. Over any other axis, some of them may not
+    # be making this call, as in a pipeline, so no collective is safe and the loop runs to its end.
+    named = tuple(name for name in manual if name in batch_axes + route.axes)
+    return lax.pmax(vary(length, frozenset(named)), named) if set(apart) <= set(named) else None

@@ -48,7 +48,7 @@ class _Divergence(Work):
         )
 
     def terms(self, tile: Tile, log_p: Array, log_q: Array) -> Array:
-        return divergence_terms(self.name, tile.extras.shared.beta, log_p, log_q)
+        return divergence_terms(self.name, tile.extras.shared.shares, log_p, log_q)
 
     def merged(self, block: Block, row: RowStats) -> RowStats:
         if not self.axes:
@@ -72,7 +72,7 @@ class _Shortcut(Shortcut):
     """
 
     def serves(self, use: Use, wanted: Extras) -> bool:
-        return not (wanted.temperature or wanted.shared.beta)
+        return not (wanted.temperature or any(wanted.shared.shares or ()))
 
     def evaluate(self, tile: Tile) -> tuple[Any, Any]:
         return self.store(tile, tile.extras)[:2]

@@ -9,6 +9,7 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxloss._backends import scaled_exp
@@ -41,7 +42,7 @@ class _Picks(Work):
 
     def __call__(self, logits: tuple[Array, ...], tile: Tile) -> tuple[Array, None]:
         picked, others = _split(tile, block_of(tile, *logits))
-        row = by_autodiff(stats.without_marked(others))[1]
+        row = by_autodiff(others)[1]
         return self.from_parts(row.shift, (picked, row.sums.sum_exp_others), tile)
 
     def from_parts(self, shift: Array, parts: Any, tile: Tile) -> tuple[Array, None]:
@@ -64,13 +65,16 @@ class _Divergence(_Picks):
 
     name: str
     tail: str
+    stored: np.dtype  # Of the teacher's log-probabilities, as the caller holds them.
 
     def from_outcomes(self, logits: Array, filled: Array, tile: Tile) -> Array:
         targets, options = tile.targets, tile.extras.shared
         teacher = keep(targets.row_mask, keep(filled, tile.extras.by_token.teacher, -jnp.inf))
         complete = filled.sum(1, keepdims=True) == options.classes
-        log_p, log_q = outcomes.with_tails(teacher, logits, complete, self.tail, self.name)
-        total = divergence_terms(self.name, options.beta, log_p, log_q).sum(1, keepdims=True)
+        log_p, log_q = outcomes.with_tails(
+            teacher, logits, complete, self.tail, self.name, self.stored
+        )
+        total = divergence_terms(self.name, options.shares, log_p, log_q).sum(1, keepdims=True)
         return weighted(poison(total, targets.invalid), targets)
 
 
@@ -105,7 +109,7 @@ class _Shortcut(Shortcut):
         logits = block.values.logits() if self.kernel is None else self.kernel.only_logits(block)
         picked, others = _split(tile, dataclasses.replace(block, values=logits))
         wide = matmuls.dtype != jnp.bfloat16
-        row, matrix = scaled_exp.exponentials(others, wide=wide, marked=True)
+        row, matrix = scaled_exp.exponentials(others, wide=wide)
         matrix, by_row, _ = matmuls.rounded(matrix)
         sums = Sums(row.sums.sum_exp_others)
         return Stored(matrix, by_row=by_row, shift=row.shift, target_logit=picked, sums=sums)
@@ -120,10 +124,10 @@ def _columns(tile: Tile) -> Array:
 
 
 def _split(tile: Tile, block: Block) -> tuple[Array, Block]:
-    """The picked logits, which are 0 where the block lacks them, and the block with them marked."""
+    """The picked logits, which are 0 where the block lacks them, and the block with -inf there."""
     at = _columns(tile)
     picked = keep(stats.holds(block, at), jnp.take_along_axis(block.values, at, 1, mode="clip"))
-    values = stats.put(block, block.values, at, stats.LEFT_OUT)
+    values = stats.put(block, block.values, at, -jnp.inf)
     return picked, unlabelled(dataclasses.replace(block, values=values))
 
 
@@ -141,6 +145,7 @@ def log_probs_at(shard: Shard) -> tuple[Array, None]:
 class TopKDistillation:
     divergence: str
     tail: str
+    stored: np.dtype
 
     def __call__(self, shard: Shard) -> tuple[Any, Any]:
         targets, by_token = shard.targets, shard.operands.extras.by_token
@@ -152,5 +157,5 @@ class TopKDistillation:
             excess = outcomes.missing_mass(teacher) < -outcomes.MOST_EXCESS
             invalid |= reported(excess, outcomes.EXCESS)
         shard = shard.with_by_token(ids=slots.distinct, targets=targets._replace(invalid=invalid))
-        work = _Divergence(shard.options.vocab_axes, self.divergence, self.tail)
+        work = _Divergence(shard.options.vocab_axes, self.divergence, self.tail, self.stored)
         return shard.reduced(shard.run(_Shortcut(work, shard.kernel))[0])

@@ -51,6 +51,13 @@ class Placement(NamedTuple):
     # JAX cannot check varying axes in a `shard_map` that a `vmap` with an `spmd_axis_name` maps.
     check_vma: bool
 
+    @property
+    def taken(self) -> Axes:
+        """The axes that a `vmap` can no longer give to its examples by `spmd_axis_name`."""
+        if self.check_vma:
+            return tuple(name for name in self.mesh.axis_names if self.mesh.shape[name] > 1)
+        return sum(self.tokens, ()) + self.classes
+
 
 def choose_placement(
     mesh: AnyMesh, hidden: Any, weight: Any, class_axis: int, named: Named, mapping: Mapping
@@ -110,7 +117,9 @@ def choose_placement(
     typed = any(shown_layout(hidden)) or any(shown_layout(weight)) or named.vocab or named.batch
     if not (any(layout) or classes or typed or by_spmd_name) and hidden_shards(mesh) == 1:
         return None
-    return Placement(mesh, tokens, classes, moved, tuple(stored), not by_spmd_name)
+    # A caller who keeps the tokens off some Auto axes may be saving those for a hidden `vmap`.
+    spare = set(axes_of(mesh, AxisType.Auto)) - set(classes) if named.batch == () else set()
+    return Placement(mesh, tokens, classes, moved, tuple(stored), not (by_spmd_name or spare))
 
 
 def _weight_is_smaller(

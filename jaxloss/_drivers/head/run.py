@@ -22,7 +22,7 @@ from jaxloss._drivers.head.strips import Masks
 from jaxloss._drivers.head.tile import ByClass, ByToken, Extras, Operands, Shortcut
 from jaxloss._drivers.head.tiling import Sizes
 from jaxloss._drivers.stages import canonicalise, describe_columns, to_rows
-from jaxloss._jax.mapped import mapped_alike, vmap_axis_sizes
+from jaxloss._jax.mapped import mapped_alike, refusing_spmd_names, vmap_axis_sizes
 from jaxloss._jax.target import warning_if_split
 from jaxloss._math.options import Inputs, Options, within_range
 from jaxloss._math.product import Matmuls
@@ -181,7 +181,8 @@ def run_head(
 
     with on_mesh(mesh):
         hidden = tuple(place(x, shown_layout(x), mesh) for x in arrays.hidden)
-        targets, class_weights, options = canonicalise(inputs._replace(values=hidden[0]), dtype)
+        inputs = inputs._replace(values=hidden[0])
+        targets, class_weights, options = canonicalise(inputs, dtype, width)
         if jax.sharding.get_abstract_mesh().empty:
             targets = targets._replace(row_mask=warning_if_split(targets.row_mask, _NO_MESH))
         elif axes_of(mesh, AxisType.Explicit):
@@ -189,6 +190,10 @@ def run_head(
             # one whose examples are split. All results depend on the mask, so this maps them all.
             given = jax.tree.map(lax.stop_gradient, (arrays, targets))
             targets = targets._replace(row_mask=mapped_alike(targets.row_mask, given))
+        if placement is not None:
+            targets = targets._replace(
+                row_mask=refusing_spmd_names(targets.row_mask, placement.taken)
+            )
         column = lax.broadcasted_iota(jnp.int32, (1, width), 1)
         first, class_mask, class_weights = describe_columns(column, 1, class_weights, options)
         if class_mask is None and placement and width % count_shards(mesh, placement.classes):

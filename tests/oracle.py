@@ -37,6 +37,11 @@ def tempered(x, temperature, softcap):
     return np.where(banned, -np.inf, x / np.asarray(temperature)[..., None])
 
 
+def if_signed(*weights):
+    """NaN if any weight is negative, which a mean cannot divide by, and otherwise 0."""
+    return np.nan if any((np.real(x) < 0).any() for x in weights) else 0.0
+
+
 def dense(
     x,
     labels,
@@ -60,7 +65,8 @@ def dense(
     """The loss, the metrics, the softmax and the gradient of the summed result in `x`.
 
     With `gamma` it is the focal loss, for which `gradient` is None. A row of soft labels that is 0
-    in all of its classes is ignored, as a masked row is.
+    in all of its classes is ignored, as a masked row is. A negative weight makes the loss NaN in a
+    mean without `normalizer`.
     """
     has = np.moveaxis(np.broadcast_to(class_mask, np.shape(x)), axis, -1)[..., :num_classes] != 0
     x, labels = np.moveaxis(wide(x), axis, -1), np.asarray(labels)
@@ -103,6 +109,7 @@ def dense(
     share = factor * (1.0 if class_weights is None else (w * y).sum(-1))
     denominator = share.sum() if normalizer is None else normalizer
     denominator = denominator if reduction == "mean" and np.real(denominator) != 0 else 1
+    spoilt = if_signed(factor, w) if reduction == "mean" and normalizer is None else 0
 
     pull = a.sum(-1) + 2 * z_loss * lse if kind == "logits" else np.zeros(batch)
     gradient = (factor / denominator)[..., None] * (pull[..., None] * p - a) * slope
@@ -114,7 +121,7 @@ def dense(
         return np.moveaxis(np.pad(array, [(0, 0)] * len(batch) + [(0, width - classes)]), -1, axis)
 
     return SimpleNamespace(
-        loss=rows if reduction == "none" else rows.sum() / denominator,
+        loss=rows if reduction == "none" else rows.sum() / denominator + spoilt,
         gradient=restore(gradient) if gamma is None else None,
         softmax=restore(p),
         entropy=-(p * log_p).sum(-1) * kept,
@@ -150,8 +157,8 @@ def segment_cross_entropy(x, labels, ids, count, mask=True, reduction="mean", we
     losses = np.stack([-(labels[c] * log_p[c]).sum(0) for c in chosen])
     weights = np.reshape(weights, np.shape(weights) + (1,) * (losses.ndim - np.ndim(weights)))
     losses = losses * weights
-    share = (np.stack([labels[c].real.sum(0) > 0 for c in chosen]) * weights).sum()
-    mean = losses.sum() / (share if np.real(share) else 1)
+    shares = np.stack([labels[c].real.sum(0) > 0 for c in chosen]) * weights
+    mean = losses.sum() / (shares.sum() if np.real(shares.sum()) else 1) + if_signed(shares)
     return {"none": losses, "sum": losses.sum(), "mean": mean}[reduction]
 
 
@@ -201,13 +208,13 @@ def top_k(log_q, logits, k):
 
 
 def top_k_divergence(name, tail, teacher_log_probs, ids, log_q, beta=0.5):
-    """0 for a token with only empty slots."""
+    """0 for a token with only empty slots. The teacher has no tail where the student has none."""
     filled = ids >= 0
     p = np.exp(np.where(filled, wide(teacher_log_probs), -np.inf))
     q = np.exp(log_probs_at(log_q, ids)) * filled
     mass_p, mass_q = (x.sum(-1, keepdims=True) + ~filled.any(-1, keepdims=True) for x in (p, q))
     if tail == "bucket":
-        others = (ids[..., None] != np.arange(log_q.shape[-1])).all(-2)
+        others = (ids[..., None] != np.arange(log_q.shape[-1])).all(-2) & (log_q.real > -np.inf)
         rest = (np.exp(log_q) * others).sum(-1, keepdims=True)
         p = np.concatenate([p, (1 - mass_p) * others.any(-1, keepdims=True)], -1)
         q = np.concatenate([q, rest * filled.any(-1, keepdims=True)], -1)

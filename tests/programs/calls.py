@@ -5,28 +5,43 @@ head, and a ragged one takes their rows as its entries.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 import jaxloss
 from jaxloss.compat import optax, paddle
+from tests.programs import token_losses
+from tests.properties import checks
 
 ROWS, FEATURES, CLASSES, SEGMENTS = 8, 5, 12, 3
 LENGTHS = (3, 0, 5)
+_NEXT = 5  # From a token's label to its second class.
 FLOATS = ("hidden", "weight", "bias", "weights", "temperature")
 # The dimension of each array that a named axis splits, by the keyword that names it.
 SPLIT = {
-    "vocab_axis_name": {"weight": 0, "bias": 0, "teacher_weight": 0},
-    "batch_axis_name": {"hidden": 0, "weights": 0, "labels": 0, "ids": 0, "teacher_hidden": 0},
+    "vocab_axis_name": {"weight": 0, "bias": 0, "teacher_weight": 0, "fills": 0, "one_hot": 1},
+    "batch_axis_name": dict.fromkeys(
+        ("hidden", "weights", "labels", "ids", "teacher_hidden", "one_hot"), 0
+    ),
 }
+# How many rows count on each of two devices. In chunks of 3, their loops would differ in length.
+_COUNTS = ((4, 1), (3, 4), (0, 4), (4, 3), (2, 0))
 
 
-def draw_arrays(rng):
-    labels = rng.integers(CLASSES, size=ROWS, dtype=np.int32)
+def draw_arrays(seed):
+    """`fills` is added to the logits of the calls that can ban a class."""
+    rng, fill = np.random.default_rng(seed), checks.fill_for(seed, np.float32)
+    labels, fills = rng.integers(CLASSES, size=ROWS, dtype=np.int32), np.zeros(CLASSES, np.float32)
+    if fill is not None:
+        labels = rng.choice(labels[:3], ROWS)
+        unread = np.setdiff1d(np.arange(CLASSES), [labels, (labels + _NEXT) % CLASSES])
+        fills[rng.permutation(unread)[1:]] = fill
+    kept = [rng.permutation(ROWS // 2) < count for count in _COUNTS[seed % len(_COUNTS)]]
+    labels = np.where(np.concatenate(kept), labels, np.int32(-100))
     floats = {
         "hidden": rng.normal(size=(ROWS, FEATURES)),
         "weight": rng.normal(size=(CLASSES, FEATURES)),
@@ -38,7 +53,9 @@ def draw_arrays(rng):
     }
     # Rounded, so that a call in bfloat16 and its formula in float32 see the same values.
     return {key: np.asarray(x, jnp.bfloat16).astype(np.float32) for key, x in floats.items()} | {
-        "labels": np.where(np.arange(ROWS) == rng.integers(ROWS), np.int32(-100), labels),
+        "labels": labels,
+        "one_hot": np.float32(labels[:, None] == np.arange(CLASSES)),
+        "fills": fills,
         "ids": rng.permutation(np.arange(ROWS, dtype=np.int32) % SEGMENTS),
     }
 
@@ -52,10 +69,16 @@ class Call:
     ours: Callable = dataclasses.field(repr=False)
     plain: Callable = dataclasses.field(repr=False)
     whole: bool = False  # A result by row is one for each segment, which every shard has.
+    by_shard: bool = False  # `plain` takes the arrays of one shard too, as it has collectives.
 
 
 def _logits(a):
     return a["hidden"] @ a["weight"].T + a["bias"][None]
+
+
+def _fills(a, options):
+    """Smoothing would put mass on a banned class, so such a call has none."""
+    return a["fills"] if not options.get("label_smoothing") else jnp.zeros_like(a["fills"])
 
 
 def _tuple(results):
@@ -72,9 +95,17 @@ def _reduced(rows, shares, reduction):
     return {"none": rows, "sum": rows.sum(), "mean": rows.sum() / shares.sum()}[reduction]
 
 
+def _final(logits, a, options):
+    """Any fill bans its class, but a soft-cap makes a finite one its own lower bound."""
+    cap, fills = options.get("softcap"), _fills(a, options)[None]
+    if cap:
+        logits = jnp.where(fills < 0, -cap, cap * jnp.tanh(logits / cap))
+    # The exponential of -1e4 is exactly 0, and unlike -inf it can be multiplied by that.
+    return jnp.where(fills == -jnp.inf if cap else fills < 0, -1e4, logits / a["temperature"])
+
+
 def _log_softmax(logits, a, options):
-    cap = options.get("softcap")
-    return jax.nn.log_softmax((cap * jnp.tanh(logits / cap) if cap else logits) / a["temperature"])
+    return jax.nn.log_softmax(_final(logits, a, options))
 
 
 def _plain_loss(log_p, a, options):
@@ -84,12 +115,14 @@ def _plain_loss(log_p, a, options):
 
 
 def _dense(name, options, dtype):
+    passed = {key: x for key, x in options.items() if key != "labels"}
+
     def ours(a):
-        logits, extra = _logits(a), {"temperature": a["temperature"]}
+        logits, extra = _logits(a) + _fills(a, options)[None], {"temperature": a["temperature"]}
         if name in ("nll_loss", "cross_entropy_from_probs"):
-            logits, extra = _likelihoods(logits), {}
-        function = getattr(jaxloss, name)
-        return _tuple(function(logits, a["labels"], weights=a["weights"], **extra, **options))
+            logits, extra = _likelihoods(_logits(a)), {}
+        function, labels = getattr(jaxloss, name), a[options["labels"]]
+        return _tuple(function(logits, labels, weights=a["weights"], **extra, **passed))
 
     def _likelihoods(logits):
         return (jax.nn.log_sigmoid if name == "nll_loss" else jax.nn.sigmoid)(logits)
@@ -107,7 +140,7 @@ def _of_log_prob(name, options, dtype):
     def ours(a):
         given = {key: a[key] for key in ("labels", "temperature")}
         given |= {"weights": a["weights"]} if name == "focal_loss" else {}
-        return _tuple(getattr(jaxloss, name)(_logits(a), **given, **options))
+        return _tuple(getattr(jaxloss, name)(_logits(a) + a["fills"][None], **given, **options))
 
     def plain(a):
         log_p, kept = _log_softmax(_logits(a), a, options), a["labels"] >= 0
@@ -122,16 +155,35 @@ def _of_log_prob(name, options, dtype):
 def _ids(a):
     """Two classes for each token, unless it is ignored."""
     labels = a["labels"][:, None]
-    return jnp.where(labels < 0, labels, (labels + jnp.array([[0, 5]])) % CLASSES)
+    return jnp.where(labels < 0, labels, (labels + jnp.array([[0, _NEXT]])) % CLASSES)
 
 
 def _teacher(a):
     return jax.nn.log_softmax(a["teacher_hidden"])[:, :2]
 
 
-def _token_loss(a, log_p, advantage):
-    """It closes over an array that has a gradient."""
-    return -advantage * jnp.exp(log_p / a["temperature"])
+def _token_loss(name, options, dtype):
+    drawn = token_losses.TokenLoss(options["steps"])
+    passed = {key: x for key, x in options.items() if key != "steps"}
+    rows, classes = options.get("batch_axis_name", ()), options.get("vocab_axis_name", ())
+
+    def bind(a):
+        own = a["weights"].mean() + a["weight"].mean()
+        return drawn.bind(a["weights"], a["labels"], a["temperature"], own, rows or classes)
+
+    def ours(a):
+        (loss, arguments), head = bind(a), (a[key].astype(dtype) for key in ("hidden", "weight"))
+        given = {"bias": a["bias"] + a["fills"], "temperature": a["temperature"]} | passed
+        return (jaxloss.linear_token_loss(loss, *head, a["labels"], *arguments, **given),)
+
+    def plain(a):
+        z, kept = _final(_logits(a), a, options), a["labels"] >= 0
+        picked, total = lax.psum(((z * a["one_hot"]).sum(1), jnp.exp(z).sum(1)), classes)
+        losses = token_losses.unfused(*bind(a), picked - jnp.log(total), kept)
+        total, count = lax.psum((losses.sum(), kept.sum()), rows)
+        return ({"none": losses, "sum": total, "mean": total / count}[options["reduction"]],)
+
+    return Call(name, options, ours, plain, by_shard=True)
 
 
 def _head(name, options, dtype):
@@ -144,19 +196,18 @@ def _head(name, options, dtype):
             "linear_top_k_distillation_loss": "bias weights",
         }.get(name, "bias")
         given |= {key: a[key] for key in keys.split()}
+        given["bias"] = given.get("bias", 0) + _fills(a, options)
+        given |= {"teacher_bias": a["fills"]} if "teacher_weight" in given else {}
         if options.get("implementation") != "mosaic_gpu":  # Its gradient would leave the kernel.
             given["temperature"] = a["temperature"]
-        first, last = (), {"linear_log_probs_at": (_ids(a),), "linear_top_k": (2,)}.get(name, ())
-        if name == "linear_token_loss":
-            first, last = (functools.partial(_token_loss, a),), (a["labels"], a["weights"])
-        elif name == "linear_top_k_distillation_loss":
+        last = {"linear_log_probs_at": (_ids(a),), "linear_top_k": (2,)}.get(name, ())
+        if name == "linear_top_k_distillation_loss":
             last = _teacher(a), _ids(a)
-        arrays = *first, given.pop("hidden"), given.pop("weight"), *last
+        arrays = given.pop("hidden"), given.pop("weight"), *last
         results = _tuple(getattr(jaxloss, name)(*arrays, **given, **options))
         return results[:1] if name == "linear_top_k" else results
 
     def plain(a):
-        closure = a
         a = a | {"temperature": 1} if options.get("implementation") == "mosaic_gpu" else a
         if name == "linear_distillation_loss":
             pairs = (a["teacher_hidden"], a["teacher_weight"]), (a["hidden"], a["weight"])
@@ -172,9 +223,6 @@ def _head(name, options, dtype):
             return (at_ids,)
         if name == "linear_top_k":
             return (jax.lax.stop_gradient(jax.lax.top_k(log_p, 2)[0]),)
-        if name == "linear_token_loss":
-            rows = _token_loss(closure, -_picked(log_p, a), a["weights"])
-            return (_reduced(rows, kept * 1.0, options["reduction"]),)
         if name == "linear_top_k_distillation_loss":
             p, rest = jnp.exp(_teacher(a)), (jnp.exp(log_p) * (1 - picks.sum(1))).sum(1)
             rows = (p * (_teacher(a) - at_ids)).sum(1)
@@ -221,15 +269,15 @@ FUNCTIONS = {
     "linear_cross_entropy": (_head, f"{_LOSS} {_HEAD} softcap"),
     "linear_log_probs": (_head, "chunk_size softcap return_entropy"),
     "linear_distillation_loss": (_head, f"reduction {_HEAD}"),
-    "linear_token_loss": (_head, f"reduction {_HEAD} softcap"),
+    "linear_token_loss": (_token_loss, f"reduction {_HEAD} softcap"),
     "linear_log_probs_at": (_head, f"{_HEAD} softcap"),
     "linear_top_k": (_head, "chunk_size softcap"),
     "linear_top_k_distillation_loss": (_head, f"reduction {_HEAD} softcap"),
-    "cross_entropy": (_dense, f"{_LOSS} softcap"),
-    "softmax_with_cross_entropy": (_dense, f"{_LOSS} softcap"),
-    "sharded_cross_entropy": (_dense, _LOSS),
-    "cross_entropy_from_probs": (_dense, _LOSS),
-    "nll_loss": (_dense, _LOSS),
+    "cross_entropy": (_dense, f"{_LOSS} labels softcap"),
+    "softmax_with_cross_entropy": (_dense, f"{_LOSS} labels softcap"),
+    "sharded_cross_entropy": (_dense, f"{_LOSS} labels"),
+    "cross_entropy_from_probs": (_dense, f"{_LOSS} labels"),
+    "nll_loss": (_dense, f"{_LOSS} labels"),
     "focal_loss": (_of_log_prob, "reduction softcap"),
     "log_probs": (_of_log_prob, "softcap return_entropy"),
     "sequence_softmax": (_ragged, ""),
@@ -246,6 +294,7 @@ _CHOICES = {
     "schedule": [None, "stored", "fast", "lean"],
     "chunk_size": [None, 3],
     "return_entropy": [False, True],
+    "labels": ["labels", "one_hot"],
 }
 
 
@@ -263,6 +312,11 @@ def takes(name, keyword):
 def draw_call(random, name, dtype, **given):
     build, drawn = FUNCTIONS[name]
     options = {key: random.choice(_CHOICES[key]) for key in drawn.split()} | given
+    if name == "linear_token_loss":  # Any steps that are given come with up to one more.
+        named = "vocab_axis_name" in options or "batch_axis_name" in options
+        steps = list(token_losses.STEPS if named else token_losses.LOCAL)
+        first = options.get("steps") or [random.choice(steps)]
+        options["steps"] = (*first, *random.choices(steps, k=random.randrange(2)))
     if name == "sharded_cross_entropy":
         options["mesh"] = jax.make_mesh((1,), ("model",), (jax.sharding.AxisType.Auto,))
     return build(name, options, dtype)

@@ -27,6 +27,7 @@ class Dense:
     split: Split
     function: str = "cross_entropy"
     class_mask: tuple | None = None  # Its shape.
+    unit: bool = True  # Whether the cotangent of a sum or a mean is the constant 1.
 
     @property
     def axis(self):
@@ -56,20 +57,26 @@ class Dense:
         rng, shape, axis = np.random.default_rng(seed), self.shape, self.axis
         column = np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - 1 - axis))
         mean = self.reduction == "mean" and "normalizer" not in self.traced
-        floats, others = checks.draw_options(rng, self.traced, self.batch, shape[axis], not mean)
+        sizes = self.batch, shape[axis]
+        floats, others = checks.draw_options(rng, self.traced, *sizes, not mean, self.split.data)
         kept = others.get("mask", np.ones(self.batch, bool))
 
         x = rng.normal(size=shape) * rng.choice([2, 2, 0.01, 8]) + rng.choice([0, 0, -9])
         x = x.round() if rng.random() < 0.2 else x  # Ties.
         if self.kind == "probs":
             x = 0.01 + 1 / (1 + x * x)
-        impossible, has = np.zeros(shape, bool), np.broadcast_to(column < self.classes, shape)
+        has = np.broadcast_to(column < self.classes, shape)
         if self.class_mask is not None:
             others["class_mask"] = np.asarray(rng.random(self.class_mask) < rng.choice([0.7, 0.1]))
             has = has & np.broadcast_to(others["class_mask"], shape)
         if self.soft:
             y = rng.random(shape) * (rng.random(shape) < 0.6) * 3 / self.classes
+            if seed % 2:  # One-hot, with rows of zeros for the padding.
+                y = column == np.expand_dims(rng.integers(shape[axis], size=self.batch), axis)
+                y = y & np.expand_dims(rng.random(self.batch) < 0.7, axis)
             floats["labels"] = y.astype(jnp.dtype(self.labels))
+            labelled = floats["labels"] != 0
+            masked, kept = ~kept, kept & (labelled & has).any(axis)
         else:
             y = (has * (rng.random(shape) + (column < np.iinfo(self.labels).max))).argmax(axis)
             if self.class_mask is not None and np.any(y > np.iinfo(self.labels).max):
@@ -78,21 +85,31 @@ class Dense:
             if ignored is not None and np.iinfo(self.labels).min <= ignored:
                 y = np.where(rng.random(self.batch) < 0.25, ignored, y)
             others["labels"], kept = np.asarray(y, self.labels), kept & (y != ignored)
-            if self.kind == "logits" and "label_smoothing" not in self.traced:
-                impossible = (column != np.expand_dims(y, axis)) & (rng.random(shape) < 0.3)
-                impossible &= np.expand_dims(kept, axis) & (rng.random() < 0.5)
-        floats["x"] = np.where(impossible, -6e4, x).astype(jnp.dtype(self.dtype))
+            labelled = column == np.expand_dims(y, axis)
+
+        fill, capped = checks.fill_for(seed, self.dtype), self.options.get("softcap") is not None
+        if self.soft and fill not in (None, -np.inf) and not capped:
+            fill = max(fill, -1e9)  # A label's gradient is the fill, and must not overflow.
+        bans = fill == -np.inf or not capped  # A soft-cap makes a finite fill an ordinary logit.
+        smooths = "label_smoothing" in self.traced  # It would put mass on a banned class.
+        if fill is not None and self.kind == "logits" and not (bans and smooths):
+            filled = ~labelled & np.expand_dims(kept, axis) & (rng.random(shape) < 0.4)
+            # The oracle gets -inf for any fill that bans, unless soft labels can tell them apart.
+            x = np.where(filled, -np.inf if bans and not self.soft else fill, x)
+        else:
+            filled, fill = False, 0
+        floats["x"] = x.astype(jnp.dtype(self.dtype))
 
         softmax = self.options.get("return_softmax", False)
         unused = ~has | np.expand_dims(~kept & (not softmax), axis)
-        impossible &= self.options.get("softcap") is None  # A soft-cap makes -inf finite.
-        garbage = {"x": np.where(impossible, -np.inf, checks.junk(rng, unused, shape))}
-        if self.soft:
-            garbage["labels"] = checks.junk(rng, unused, shape)
+        garbage = {"x": np.where(filled & bans, fill, checks.junk(rng, unused, shape))}
+        if self.soft:  # An empty row has to stay empty, unless it is masked too.
+            garbage["labels"] = checks.junk(rng, ~has | np.expand_dims(masked, axis), shape)
         if "weights" in floats:
             garbage["weights"] = checks.junk(rng, ~kept, self.batch)
         by_row = self.reduction == "none"
-        cotangents = [np.float32(rng.normal(size=self.batch)) if by_row else None]
+        cotangent = np.float32(rng.normal(size=self.batch * by_row))
+        cotangents = [None if self.unit and not by_row else cotangent]
         cotangents += [np.float32(rng.normal(size=self.batch))] * self.entropy
         cotangents += [np.float32(rng.integers(-2, 3, shape))] * softmax
         if self.dtype == "float64":
@@ -179,7 +196,10 @@ def dense_calls(
         traced = tuple(name for name in traced if name != "class_weights")
     if kind == "logits" and not kernel and draw(usually):
         class_mask = tuple(size if draw(usually) else 1 for size in shape)
-        class_mask = class_mask[draw(st.integers(0, len(shape))) :]
+        shorter = class_mask[draw(st.integers(0, len(shape))) :]
+        # A vector that fits both the classes and another last axis is refused as ambiguous.
+        fits = shorter in ((columns,), (columns // split.model,)) and axis != len(batch)
+        class_mask = class_mask if fits else shorter
     if function == "focal_loss":
         traced = ("gamma", *(name for name in traced if name not in ("label_smoothing", "z_loss")))
         del options["return_softmax"]
@@ -187,4 +207,5 @@ def dense_calls(
         traced = tuple(name for name in traced if name in ("mask", "temperature"))
         options = {k: v for k, v in options.items() if not k.startswith(("return", "reduction"))}
         options["return_entropy"] = draw(usually)
-    return Dense(kind, shape, dtype, labels, traced, options, split, function, class_mask)
+    unit = draw(usually)
+    return Dense(kind, shape, dtype, labels, traced, options, split, function, class_mask, unit)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxloss
 from tests import oracle
+from tests.programs.token_losses import LOCAL, TokenLoss
 from tests.properties import checks
 from tests.properties.checks import Data, Split, usually
 
@@ -23,7 +24,9 @@ TRACED = {
     "linear_top_k_distillation_loss": f"{_ALL} weights beta",
 }
 NAMES = tuple(TRACED)
+_WIDTHS = st.sampled_from([1100, 37, 1, 2, 128, 129, 2500]) | st.integers(1, 300)
 _OF_THE_LOSS = ("softcap", "num_classes", "reduction", "ignore_index")
+_OF_THE_STUDENT = ("divergence", "tail", "reduction", "ignore_index")
 
 
 def token_loss(xp, factor, log_p, *others):
@@ -45,6 +48,9 @@ class Head:
     split: Split
     slots: int = 0  # K, for the functions with several classes for each token.
     temperatures: bool = False  # Whether each token has its own.
+    adapter_dtype: str | None = None  # By default, that of the weight.
+    chained: bool = False  # Whether the teacher's top classes come from `linear_top_k`.
+    token_loss: TokenLoss | None = None  # In place of the one above. The oracle cannot state it.
 
     @property
     def by_token(self):
@@ -61,25 +67,68 @@ class Head:
         return [("data",) * self.by_token] * (1 + two)
 
     @property
+    def widened(self):
+        """Whether the call asks to multiply in float32, even if its hidden states are narrower."""
+        types = self.weight_dtype, self.adapter_dtype if "adapter" in self.traced else None
+        return self.options.get("precision") == "highest" and "float32" in types and not self.x64
+
+    @property
+    def product_dtype(self):
+        return jnp.dtype("float32" if self.widened else self.dtype)
+
+    @property
+    def teacher_softcap(self):
+        cap = self.options.get("teacher_softcap")
+        return self.options["softcap"] if cap is None else cap or None
+
+    @property
     def product_bound(self):
         """The gradient of the logits is rounded to a half type for the products, at most twice."""
-        return 2 * float(jnp.finfo(self.dtype).eps)
+        return 2 * float(jnp.finfo(self.product_dtype).eps)
+
+    def filled_biases(self, fill):
+        """The biases that can hold `fill` and leave the loss finite, and whether it bans there."""
+        caps = {"bias": self.options["softcap"], "teacher_bias": self.teacher_softcap}
+        # A soft-cap makes a finite fill an ordinary logit.
+        bans = {
+            key: fill == -np.inf or cap is None for key, cap in caps.items() if key in self.traced
+        }
+        student, teacher = bans.get("bias", False), bans.get("teacher_bias", False)
+        infinite = student and "label_smoothing" in self.traced
+        if self.name == "linear_distillation_loss":
+            alone = {"kl": student > teacher, "reverse_kl": teacher > student, "js": False}
+            infinite = alone[self.options["divergence"]]
+        return {} if fill is None or infinite else bans
+
+    def allowed(self, rng, seed):
+        """The classes that a fill leaves."""
+        classes, k = self.options["num_classes"], self.slots
+        counts = [max(k - 1, 1), k, 2 * k + 1] if self.chained else [k, k + 2, 2 * classes // 3]
+        return rng.permutation(classes)[: max(counts[seed % 3], 1 if self.chained else k, 1)]
 
     def data(self, seed):
         rng, classes = np.random.default_rng(seed), self.options["num_classes"]
         mean = self.options.get("reduction") == "mean" and "normalizer" not in self.traced
-        floats, others = checks.draw_options(rng, self.traced, self.batch, self.columns, not mean)
+        sizes, parts = (self.batch, self.columns), self.split.data
+        floats, others = checks.draw_options(rng, self.traced, *sizes, not mean, parts)
+        fill = checks.fill_for(seed, "float64" if self.x64 else "float32")
+        filled = self.filled_biases(fill)
+        allowed = self.allowed(rng, seed) if filled else np.arange(classes)
         kept, padding = others.get("mask", True), np.arange(self.columns) >= classes
-        prefixes, garbage = ["", *["teacher_"] * (self.name == "linear_distillation_loss")], {}
+        has_teacher = self.name == "linear_distillation_loss" or self.chained
+        prefixes, garbage = ["", *["teacher_"] * has_teacher], {}
         if self.name in ("linear_cross_entropy", "linear_log_probs", "linear_token_loss"):
-            labels, ignored = rng.integers(classes, size=self.batch), self.options["ignore_index"]
-            others["labels"] = np.int32(np.where(rng.random(self.batch) < 0.25, ignored, labels))
+            labels, ignored = rng.choice(allowed, self.batch), self.options["ignore_index"]
+            counts = rng.random(self.batch) < 0.75
+            if parts > 1 and "mask" not in others and rng.random() < 0.5:
+                counts = checks.uneven(rng, self.batch, parts)
+            others["labels"] = np.int32(np.where(counts, labels, ignored))
             kept = kept & (others["labels"] != ignored)
-        elif "ignore_index" in self.options:
+        elif "ignore_index" in self.options and not self.chained:
             shape = (*self.batch, self.slots)
-            ids = rng.random((*self.batch, classes)).argsort()[..., : self.slots]
+            ids = allowed[rng.random((*self.batch, len(allowed))).argsort()[..., : self.slots]]
             if self.name == "linear_log_probs_at":
-                ids = rng.integers(min(classes, rng.choice([3, classes])), size=shape)
+                ids = rng.choice(allowed[: rng.choice([3, classes])], shape)
             ids = np.where(
                 rng.random(shape) < rng.choice([0.3, 0]), self.options["ignore_index"], ids
             )
@@ -88,7 +137,8 @@ class Head:
             others["ids" if self.name == "linear_log_probs_at" else "teacher_ids"] = np.int32(ids)
             if self.name != "linear_log_probs_at":
                 p = rng.dirichlet(np.ones(self.slots + 1), self.batch)[..., :-1]
-                if self.slots == classes:  # There is no other class to take the rest.
+                possible = len(allowed) if filled.get("bias") else classes
+                if self.slots == possible:  # There is no other class to take the rest.
                     p /= np.where(empty.any(-1), 1, p.sum(-1))[..., None]
                 floats["teacher_log_probs"] = np.log(p).astype("f8" if self.x64 else "f4")
                 unread = empty | ~np.broadcast_to(kept, self.batch)[..., None]
@@ -97,7 +147,10 @@ class Head:
         for prefix in prefixes:
             hidden = rng.normal(size=(*self.batch, self.features))
             table = rng.normal(size=(self.columns, self.features)) / self.features**0.5
-            table = (table * rng.choice([1.5, 1.5, 0.1, 4])).astype(jnp.dtype(self.dtype))
+            # The tail of a sharp teacher would drown in the rounding of its top classes.
+            table *= 0.5 if prefix and self.chained else rng.choice([1.5, 1.5, 0.1, 4])
+            # The oracle does not round the weights, so they must fit the type of their product.
+            table = table.astype(self.product_dtype)
             pair = (
                 table.astype(jnp.dtype(self.weight_dtype)),
                 checks.junk(rng, padding, table.T.shape).T,
@@ -105,13 +158,17 @@ class Head:
             floats[f"{prefix}weight"], garbage[f"{prefix}weight"] = map(self.as_table, pair)
             floats[f"{prefix}hidden"] = hidden.astype(jnp.dtype(self.dtype))
             garbage[f"{prefix}hidden"] = checks.junk(rng, dropped[..., None], hidden.shape)
+        banned = ~np.isin(np.arange(self.columns), allowed) & ~padding
         for key in sorted({"bias", "teacher_bias"} & set(self.traced)):
-            floats[key] = np.float32(rng.normal(size=self.columns) + rng.choice([0, -9]))
+            bias = rng.normal(size=self.columns) / (1 + self.chained) + rng.choice([0, -9])
             garbage[key] = checks.junk(rng, padding, padding.shape)
+            if key in filled:  # The oracle gets -inf for any fill that bans.
+                bias[banned], garbage[key][banned] = (-np.inf, fill) if filled[key] else (fill, 0)
+            floats[key] = bias if self.x64 else np.float32(bias)
         if "adapter" in self.traced:
             for key, shape in (("a", (self.features, 3)), ("b", (3, self.columns))):
-                factor = (rng.normal(size=shape) / shape[0] ** 0.5).astype(jnp.dtype(self.dtype))
-                floats[key] = factor.astype(jnp.dtype(self.weight_dtype))
+                factor = (rng.normal(size=shape) / shape[0] ** 0.5).astype(self.product_dtype)
+                floats[key] = factor.astype(jnp.dtype(self.adapter_dtype or self.weight_dtype))
             garbage["b"] = checks.junk(rng, padding, (3, self.columns))
         by_token = ["temperature"] * (self.temperatures and "temperature" in self.traced)
         if self.name == "linear_token_loss":
@@ -119,14 +176,18 @@ class Head:
         for key in by_token:
             floats[key] = np.float32(rng.uniform(0.5, 3, self.batch))
             garbage[key] = checks.junk(rng, dropped, self.batch)
+        size = 1.0
         if "beta" in self.traced:
-            floats["beta"] = np.float32(rng.choice([0.1, 0.5, 0.9]))
+            floats["beta"] = beta = np.float32([0.5, 1e-8, 0.1, 0.9, 1e-8, 1e-4, 1e-8][seed % 7])
+            if self.options["divergence"] == "js":  # It is about `beta` times the "kl".
+                # The oracle's own error is 1e-16 for any `beta`, which float64 would notice.
+                size = min(max(10 * float(beta), 1e-3 * self.x64), 1)
         if self.x64:
             floats = {key: value.astype(float) for key, value in floats.items()}
         several = (self.slots,) * (self.name in ("linear_log_probs_at", "linear_top_k"))
         shape = (len(self.results), *self.batch * self.by_token, *several)
         cotangents = np.float32(rng.normal(size=shape))
-        return Data(floats, others, tuple(cotangents), garbage)
+        return Data(floats, others, tuple(cotangents), garbage, size)
 
     def as_table(self, weight):
         """Turns a table into the call's layout, or back."""
@@ -150,8 +211,18 @@ class Head:
             if "a" in arrays:
                 arrays["adapter"] = arrays.pop("a"), arrays.pop("b")
             if self.name == "linear_token_loss":
-                loss = functools.partial(token_loss, jnp, arrays.pop("factor"))
-                first = loss, *map(arrays.pop, ("hidden", "weight", "labels", "advantages"))
+                factor, advantages = arrays.pop("factor"), arrays.pop("advantages")
+                loss, arguments = functools.partial(token_loss, jnp, factor), [advantages]
+                if self.token_loss:
+                    loss, arguments = self.token_loss.bind(advantages, arrays["labels"], factor)
+                first = loss, *map(arrays.pop, ("hidden", "weight", "labels")), *arguments
+            if self.chained:
+                teacher = {
+                    key: arrays.pop(f"teacher_{key}") for key in ("hidden", "weight", "bias")
+                }
+                teacher |= {key: x for key, x in options.items() if key not in _OF_THE_STUDENT}
+                top = jaxloss.linear_top_k(k=self.slots, mask=arrays.get("mask"), **teacher)
+                arrays["teacher_log_probs"], arrays["teacher_ids"] = top
             results = getattr(jaxloss, self.name)(*first, **arrays, **options)
             if self.name == "linear_top_k":
                 return results[0], results[1].astype(results[0].dtype)
@@ -176,6 +247,13 @@ class Head:
         if self.name == "linear_top_k":
             log_q, ids = oracle.top_k(log_q.real, logits, self.slots)
             return [log_q * kept[..., None], np.where(kept[..., None], ids, -100)], None
+        if "teacher_hidden" in floats:
+            teacher = floats["teacher_hidden"] @ self.as_table(floats["teacher_weight"]).T
+            teacher = (teacher + floats.get("teacher_bias", 0))[..., :classes]
+            divisor = 1 if self.chained else temperature
+            log_p = oracle.final_log_probs(teacher, divisor, self.teacher_softcap)
+        if self.chained:
+            floats["teacher_log_probs"], ids = oracle.top_k(log_p, teacher, self.slots)
         if labels is not None or ids is not None:
             ids = labels[..., None] if ids is None else ids
             ids = np.where((ids == options["ignore_index"]) | ~kept[..., None], -1, ids)
@@ -183,33 +261,32 @@ class Head:
         if self.name == "linear_log_probs_at":
             return [picked], None
 
-        entropy = -(np.exp(log_q) * log_q).sum(-1) * kept
+        entropy = []
+        if self.options.get("return_entropy") or self.options.get("with_entropy"):
+            entropy = [oracle.entropy(logits, temperature, options["softcap"]) * kept]
         name, beta = self.options.get("divergence"), floats.get("beta", 0.5)
         if self.name == "linear_log_probs":
-            return [picked[..., 0], *[entropy] * self.options["return_entropy"]], None
+            return [picked[..., 0], *entropy], None
         if self.name == "linear_token_loss":
-            given = *[entropy] * self.options["with_entropy"], floats["advantages"]
-            rows = token_loss(np, floats["factor"], picked[..., 0], *given)
+            rows = token_loss(np, floats["factor"], picked[..., 0], *entropy, floats["advantages"])
         elif self.name == "linear_distillation_loss":
-            teacher = floats["teacher_hidden"] @ self.as_table(floats["teacher_weight"]).T
-            teacher = (teacher + floats.get("teacher_bias", 0))[..., :classes]
-            cap = self.options["teacher_softcap"]
-            cap = options["softcap"] if cap is None else cap or None
-            log_p = oracle.final_log_probs(teacher, temperature, cap)
             rows = oracle.divergence(name, log_p, log_q, beta)
         else:
             teacher = floats["teacher_log_probs"]
             rows = oracle.top_k_divergence(name, self.options["tail"], teacher, ids, log_q, beta)
         share = kept * floats.get("weights", 1.0)
-        count = floats.get("normalizer", share.sum()) if options["reduction"] == "mean" else 1
+        count = 1
+        if options["reduction"] == "mean":
+            count = floats.get("normalizer", share.sum())
+            rows = rows + (0 if "normalizer" in floats else oracle.if_signed(share))
         return [share * rows if self.by_token else (share * rows).sum() / (count or 1)], None
 
 
 @st.composite
-def head_calls(draw, way="none", names=NAMES, kernel=False):
+def head_calls(draw, way="none", names=NAMES, kernel=False, chained=False, widths=_WIDTHS):
     name, split = draw(st.sampled_from(names)), draw(checks.splits(way))
     batch = draw(st.sampled_from([(13,), (3, 4), (1,), (2, 1, 3), (40,)]))
-    columns = draw(st.sampled_from([1100, 37, 1, 2, 128, 129, 2500]) | st.integers(1, 300))
+    columns = draw(widths)
     columns *= split.model if way == "shard_map" or draw(usually) else 1
     dtype = draw(st.sampled_from(["bfloat16", "float16"])) if kernel else draw(checks.dtypes)
     options = {
@@ -224,19 +301,23 @@ def head_calls(draw, way="none", names=NAMES, kernel=False):
         options["implementation"] = "mosaic_gpu"
         spare = draw(st.sampled_from(["label_smoothing", "class_weights"]))  # It takes only one.
         traced = [key for key in traced if key != spare]
-    options["softcap"] = draw(st.sampled_from([5.0, None, None]))
+    # A chained call is hardest for "kl" with a bucket and no cap, so it starts from the other end.
+    order = slice(None, None, -1 if chained else 1)
+    options["softcap"] = draw(st.sampled_from([5.0, None, None][order]))
     slots = min(draw(st.sampled_from([4, 1, 9, 40])), options["num_classes"])
+    if not kernel:
+        options["precision"] = draw(st.sampled_from([None, "highest"]))
     if "distillation" in name:
-        options["divergence"] = draw(st.sampled_from(["js", "kl", "reverse_kl"]))
+        options["divergence"] = draw(st.sampled_from(["js", "reverse_kl", "kl"][order]))
     if name not in ("linear_distillation_loss", "linear_top_k"):
         options["ignore_index"] = draw(st.sampled_from([-100, 0]))
-    tails = ["bucket", "renormalize", *["zero"] * (options.get("divergence") == "kl")]
+    tails = [*["renormalize", "bucket"][order], *["zero"] * (options.get("divergence") == "kl")]
     key, values = {
         "linear_cross_entropy": ("return_metrics", [True, False]),
         "linear_log_probs": ("return_entropy", [True, False]),
         "linear_distillation_loss": ("teacher_softcap", [3.0, None, 0]),
         "linear_token_loss": ("with_entropy", [True, False]),
-        "linear_log_probs_at": ("precision", [None]),
+        "linear_log_probs_at": ("preferred_element_type", [None]),
         "linear_top_k": ("k", [slots]),
         "linear_top_k_distillation_loss": ("tail", tails),
     }[name]
@@ -244,16 +325,31 @@ def head_calls(draw, way="none", names=NAMES, kernel=False):
     if "weights" in traced:
         options["reduction"] = draw(st.sampled_from(["mean", "sum", "none"]))
         traced += ["normalizer"] * (options["reduction"] == "mean")
+    traced = draw(checks.subsets(*traced))
+    if chained:  # Either no class is left for the tail, or enough to outweigh its rounding error.
+        slots = max(min(slots, (options["num_classes"] - 1) // 2), 1)
+        traced, options["ignore_index"] = tuple(sorted({*traced, "bias", "teacher_bias"})), -100
+    types = st.sampled_from([dtype, "float32"])
     return Head(
         name,
         (batch[0] * split.data, *batch[1:]),
         draw(st.sampled_from([5, 1, 16, 33])),
         columns,
         dtype,
-        draw(st.sampled_from([dtype, "float32"])),
-        draw(checks.subsets(*traced)),
+        draw(types),
+        traced,
         options,
         split,
         slots,
         draw(usually),
+        draw(types),
+        chained,
     )
+
+
+@st.composite
+def token_loss_calls(draw, way="none"):
+    call = draw(head_calls(way, ("linear_token_loss",)))
+    steps = tuple(draw(st.lists(st.sampled_from(list(LOCAL)), min_size=1, max_size=3)))
+    options = call.options | {"with_entropy": False}
+    return dataclasses.replace(call, options=options, token_loss=TokenLoss(steps))

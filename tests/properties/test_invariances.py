@@ -1,18 +1,24 @@
 """Changes to a drawn call that must leave its results and gradients as they are."""
 
 import dataclasses
+import logging
+import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import jaxloss
+from jaxloss._drivers.head import tiling
 from tests.helpers import NAN, plain_loss
+from tests.programs import token_losses
 from tests.properties import checks
 from tests.properties.checks import Data, Split, seeds
 from tests.properties.dense import dense_calls
-from tests.properties.head import head_calls
+from tests.properties.head import NAMES, head_calls, token_loss_calls
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:jaxloss.* over a single class")]
 KINDS = ("logits", "log_probs", "probs")
@@ -32,6 +38,17 @@ def same(got, want, bound=2e-5):
     for (path, a), (_, b) in zip(got, want, strict=True):
         a = a if a.dtype.kind != "i" else np.float32(a)
         checks.agree(a, b, str(path), bound, losses * 4 if a.ndim < 2 else 1.0)
+
+
+def in_float32(call, without=(), **options):
+    """`varied` for a call of the head."""
+    call = varied(call, without, **options)
+    return dataclasses.replace(call, weight_dtype="float32", adapter_dtype=None)
+
+
+def logits_of(call, hidden, weight, bias=None, a=None, b=None):
+    logits = hidden @ call.as_table(weight).T + (0 if a is None else hidden @ a @ b)
+    return logits + (0 if bias is None else jax.lax.broadcast_to_rank(bias, logits.ndim))
 
 
 def whole_mask(call):
@@ -95,12 +112,12 @@ def test_permuting_the_classes(call, seed):
 
 @given(dense_calls(kinds=KINDS, indices=st.just(True)), seeds)
 def test_an_index_and_its_one_hot(call, seed):
+    """An ignored index becomes a row of zeros."""
     call = varied(call)
     data = call.data(seed)
     y, ignored = data.others["labels"].astype(int), call.options["ignore_index"]
-    one_hot = np.moveaxis(y[..., None] == np.arange(call.shape[call.axis]), -1, call.axis)
-    mask = (y != ignored) & data.others.get("mask", True)
-    others = data.others | {"labels": np.float32(one_hot), "mask": mask}
+    one_hot = (y[..., None] == np.arange(call.shape[call.axis])) & (y != ignored)[..., None]
+    others = data.others | {"labels": np.float32(np.moveaxis(one_hot, -1, call.axis))}
     soft = dataclasses.replace(varied(call, ignore_index=None), labels="float32")
     same(soft.program()(dataclasses.replace(data, others=others)), call.program()(data))
 
@@ -154,22 +171,84 @@ def test_shards(call, seed):
 
 @given(head_calls(), seeds, st.integers(1, 9), st.sampled_from(["stored", "lean", "fast"]))
 def test_chunks_and_schedules(call, seed, chunk_size, schedule):
-    call = dataclasses.replace(varied(call), weight_dtype="float32")
+    call = in_float32(call)
     other = varied(call, chunk_size=chunk_size, schedule=schedule, implementation=None)
     same(other.program()(call.data(seed)), call.program()(call.data(seed)))
 
 
 @given(head_calls(names=("linear_cross_entropy",)), seeds)
 def test_fused_and_unfused(call, seed):
-    call = dataclasses.replace(varied(call), weight_dtype="float32", temperatures=False)
-    of_the_head = ("layout", "chunk_size", "schedule", "implementation")
+    call = dataclasses.replace(in_float32(call), temperatures=False)
+    of_the_head = ("layout", "chunk_size", "schedule", "implementation", "precision")
     options = {key: x for key, x in call.options.items() if key not in of_the_head}
 
     def unfused(hidden, weight, labels, bias=None, a=None, b=None, **traced):
-        logits = hidden @ call.as_table(weight).T + (0 if a is None else hidden @ a @ b)
-        logits += 0 if bias is None else jax.lax.broadcast_to_rank(bias, logits.ndim)
-        return plain_loss(logits, labels, **traced, **options)
+        return plain_loss(logits_of(call, hidden, weight, bias, a, b), labels, **traced, **options)
 
     data = call.data(seed)
     clean = dataclasses.replace(data, garbage={})
     same(call.program()(data), checks.program(unfused, Split(), {}, (), x64=False)(clean))
+
+
+@given((WAYS | st.just("none")).flatmap(token_loss_calls), seeds)
+def test_a_token_loss_fused_and_unfused(call, seed):
+    call = dataclasses.replace(in_float32(call), temperatures=False)
+    of_the_rows = {key: call.options[key] for key in ("ignore_index", "softcap", "num_classes")}
+
+    def unfused(labels, advantages, factor, weights=1.0, normalizer=None, mask=True, **arrays):
+        given = {"temperature": arrays.pop("temperature", None), "implementation": "autodiff"}
+        log_probs = jaxloss.log_probs(logits_of(call, **arrays), labels, **given, **of_the_rows)
+        kept = (labels != call.options["ignore_index"]) & mask
+        loss, arguments = call.token_loss.bind(advantages, labels, factor)
+        rows = weights * token_losses.unfused(loss, arguments, log_probs, kept)
+        count = (weights * kept).sum() if normalizer is None else normalizer
+        mean = rows.sum() / jnp.where(count == 0, 1, count)
+        return {"none": rows, "sum": rows.sum(), "mean": mean}[call.options["reduction"]]
+
+    fused, plain = call.program(), checks.program(unfused, Split(), {}, (), x64=False)
+    for data in map(call.data, range(seed, seed + 4)):
+        same(fused(data), plain(dataclasses.replace(data, garbage={})))
+
+
+@pytest.mark.parametrize("family", ["summed", "by token", "token loss"])
+def test_the_schedule_that_the_default_chooses(family, caplog):
+    """With room, it is "stored". Without, it is "fast" for a sum if it can be, or else "lean"."""
+    caplog.set_level(logging.DEBUG, "jaxloss")
+    names = [name for name in NAMES if name != "linear_top_k"]  # That has a single schedule.
+    names = [name for name in names if family == "by token" or "log_probs" not in name]
+    expected = {"summed": ["fast"], "by token": ["lean"], "token loss": ["fast", "lean"]}[family]
+
+    def calls(way):
+        return token_loss_calls(way) if family == "token loss" else head_calls(way, names)
+
+    def run(call, data, budget, tile):
+        with pytest.MonkeyPatch.context() as patch:
+            for prefix in ("", "_CPU"):
+                patch.setattr(tiling, f"{prefix}_BUDGET", budget)
+                patch.setattr(tiling, f"{prefix}_TILE_BYTES", tile)
+            jax.clear_caches()
+            caplog.clear()
+            found = list(map(call.program(), data))
+        (schedule,) = set(re.findall(r'schedule "(\w+)"', caplog.text))
+        return schedule, found
+
+    @settings(max_examples=settings().max_examples // 2)  # Each one compiles with cold caches.
+    @given((st.just("none") | WAYS).flatmap(calls), seeds)
+    def check(call, seed):
+        options = {"schedule": None, "chunk_size": None, "implementation": None}
+        if family == "by token" and "reduction" in call.options:
+            call = varied(call, ["normalizer"], reduction="none")
+        elif family != "by token" and call.by_token:
+            options["reduction"] = "mean"
+        # The default makes one chunk of up to 256 tokens, and then has no reason not to store it.
+        call = dataclasses.replace(in_float32(call, **options), batch=(2 * call.split.data, 300))
+        data = [call.data(seed), call.data(seed + 1)]
+        (roomy, want), (tight, got) = run(call, data, 2**40, 2**40), run(call, data, 0, 6)
+        assert roomy == "stored" and tight in expected
+        for pair in zip(got, want, strict=True):
+            same(*pair)
+
+    try:
+        check()
+    finally:
+        jax.clear_caches()

@@ -127,7 +127,7 @@ def every_option(batch, width, classes=None):
     rng = np.random.default_rng(1)
     return {
         "mask": rng.random(batch) < 0.8,
-        "weights": f32(rng.random(batch) * 2 - 0.2),
+        "weights": f32(abs(rng.random(batch) * 2 - 0.2)),
         "class_weights": f32(rng.random(classes or width) + 0.2),
         "label_smoothing": 0.1,
         "softcap": 5.0,

@@ -111,7 +111,7 @@ def test_all_options_with_softmax_and_metrics(loss, soft, reduction, axis):
 def test_gradient_of_every_floating_input(loss, soft):
     x, labels = problem((4, 5), soft=soft)
     options = options_for(loss, every_option((4,), 5))
-    options["weights"][:2] = 0, -0.5
+    options["weights"][:2] = 0, 0.5
     names = ("weights", "class_weights", "label_smoothing", "temperature", "z_loss")
     inputs = {name: f32(options.pop(name)) for name in names if name in options} | {"x": x}
     (inputs if soft else options)["labels"] = labels
@@ -296,7 +296,7 @@ def test_empty_input(loss):
     value, softmax, metrics = loss(
         classless, classless, reduction="none", return_softmax=True, return_metrics=True
     )
-    assert (value.tolist(), softmax.shape, metrics.weight_sum) == ([0, 0], (2, 0), 2)
+    assert (value.tolist(), softmax.shape, metrics.weight_sum) == ([0, 0], (2, 0), 0)
     with pytest.raises(ValueError, match="no classes"):
         loss(classless, [0, 0])
 

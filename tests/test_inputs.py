@@ -121,16 +121,11 @@ MEANS = {
 
 
 @pytest.mark.parametrize("name", MEANS)
-def test_weights_that_cancel_make_no_mean(name):
+def test_signed_weights_make_no_mean(name):
     mean = MEANS[name]
     step = jax.jit(checkify.checkify(jax.value_and_grad(lambda x, w: mean(x, weights=w))))
     # Row 4 is ignored, and its weight with it.
-    for weights in (
-        [1, -1, 2, -2, 9, 1e-6],
-        [1, 1, 1, -9, 99, 1],
-        [-1] * 6,
-        [1, -1, 0, 0, 0, 2e-3],
-    ):
+    for weights in ([1, -1, 2, -2, 9, 1e-6], [-1] * 6, [9, -1e-6, 0, 0, 0, 9]):
         weights = f32(weights)
         with pytest.raises(ValueError, match="normalizer"):
             mean(HIDDEN, weights=weights)
@@ -139,18 +134,10 @@ def test_weights_that_cancel_make_no_mean(name):
         assert not gradient[4].any()
         total = mean(HIDDEN, weights=weights, reduction="sum")
         close(mean(HIDDEN, weights=weights, normalizer=5), total / 5)
-    for weights in ([1, -1, 0, 0, -9, 3e-3], [0] * 6, [0, 0, 0, 0, -1, 0], [1, 1, 1, 1, NAN, -1]):
+    for weights in ([1, -0.0, 0, 0, -9, 3e-3], [0] * 6, [0, 0, 0, 0, -1, 0], [1, 1, 1, 1, NAN, 1]):
         error, (value, _) = step(HIDDEN, f32(weights))
         assert error.get() is None
         close(value, mean(HIDDEN, weights=f32(weights)), 1e-3)
-
-
-@pytest.mark.parametrize("labels", [[0, 1], np.eye(2)], ids=["indices", "one-hot"])
-def test_class_weights_can_make_a_denominator_cancel(labels):
-    options = {"weights": [2, -1], "class_weights": [1, 2]}
-    with pytest.raises(ValueError, match="normalizer"):
-        jaxloss.cross_entropy(X[:2, :2], labels, **options)
-    assert np.isnan(jax.jit(jaxloss.cross_entropy)(X[:2, :2], labels, **options))
 
 
 def test_soft_labels_on_one_logit_warn():

@@ -82,9 +82,9 @@ def test_zero_label_at_minus_infinity():
     assert (value, gradient.tolist()) == (2, [-2, 0])
 
 
-def test_negative_total_weight_keeps_its_gradient():
-    x = f32([[-1, -2], [-3, -4]])
-    value, gradient = loss_and_gradient(jaxloss.nll_loss, x, [0, 1], class_weights=[1, -3])
+def test_a_negative_normalizer_keeps_its_gradient():
+    x, options = f32([[-1, -2], [-3, -4]]), {"class_weights": [1, -3], "normalizer": -2}
+    value, gradient = loss_and_gradient(jaxloss.nll_loss, x, [0, 1], **options)
     assert (value, gradient.tolist()) == (5.5, [[0.5, 0], [0, -1.5]])
 
 

@@ -48,8 +48,8 @@ def test_weights_align_with_the_segments_even_if_there_are_as_many_heads(shape):
     close(weighted(x, labels, IDS, weights=weights), want(x, weights, labels))
 
 
-def test_weights_that_cancel_need_a_normalizer():
-    weights = f32([1, -1, 7, 3])  # The last two are not in the denominator.
+def test_signed_weights_need_a_normalizer():
+    weights = f32([-1, 5, 7, 3])  # The last two are not in the denominator.
     with pytest.raises(ValueError, match="normalizer"):
         weighted(X, LABELS, IDS, weights=weights)
     value, gradient = jax.jit(jax.value_and_grad(weighted))(X, LABELS, IDS, weights=weights)

@@ -34,6 +34,10 @@ def at_each_entry(function: Callable[..., Any], *arrays: Array) -> Any:
     return function(*arrays)
 
 
+def has_collective(jaxpr: Any) -> bool:
+    return any(map(_communicates, jaxpr.eqns))
+
+
 def sends_inputs(jaxpr: Any) -> bool:
     """Whether a collective may take a value that depends on the inputs, not just on constants."""
     derived = set(jaxpr.invars)
@@ -54,4 +58,4 @@ def _communicates(equation: Any) -> bool:
         and any(isinstance(x, str) for x in names)
     ):
         return True
-    return any(_communicates(x) for inner in jaxprs_in_params(params) for x in inner.eqns)
+    return any(map(has_collective, jaxprs_in_params(params)))

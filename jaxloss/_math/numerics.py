@@ -14,6 +14,7 @@ LOG_OF_ZERO = -1e20  # Replaces log(0), so that a probability of 0 gives a finit
 # The coefficients of sinh(x) / x in powers of x**2, highest first. They are a minimax fit that
 # keeps the relative error of the resulting tanh below 6e-8.
 _SINH_SERIES: Any = (3.38719e-8, 2.624018e-6, 1.9911512e-4, 8.332053e-3, 0.16666725, 1.0)
+_SATURATED = 100.0  # Up to here, the square of that series stays finite.
 
 
 def compute_type(dtype: DTypeLike) -> np.dtype:
@@ -56,11 +57,7 @@ def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) ->
 
 def masking_tanh(x: Array) -> Array:
     """`tanh`, except that -inf stays -inf, so that a soft-cap does not undo a mask."""
-    return _tanh32(x) if x.dtype == np.float32 else _unless_masked(x, jnp.tanh(x))
-
-
-def _unless_masked(x: Array, result: Array) -> Array:
-    return jnp.where(x != -jnp.inf, result, -jnp.inf)
+    return _tanh32(x) if x.dtype == np.float32 else jnp.where(x == -jnp.inf, -jnp.inf, jnp.tanh(x))
 
 
 @jax.custom_jvp
@@ -71,7 +68,11 @@ def _tanh32(x: Array) -> Array:
     damps the error of `sinh` for large `x`, so one short polynomial covers the whole range.
     """
     sinh = _sinh32(x)
-    return _unless_masked(x, sinh * lax.rsqrt(1 + sinh * sinh))
+    inverse = lax.rsqrt(1 + sinh * sinh)
+    # This is -inf at -inf, and far below the result's rounding for any finite `x`. A select would
+    # take twice as long.
+    mask = lax.stop_gradient(jnp.minimum(x, _SATURATED) * 2.0**-110 * inverse)
+    return sinh * inverse + mask
 
 
 # At -inf this slope is below 1e-28, and multiplies an exponential of 0, so it needs no select.
@@ -79,7 +80,7 @@ _tanh32.defjvps(lambda tangent, _, x: tangent * lax.rsqrt(1 + _sinh32(x) * _sinh
 
 
 def _sinh32(x: Array) -> Array:
-    x = jnp.clip(x, -100, 100)  # Keeps the square of the result finite.
+    x = jnp.maximum(jnp.minimum(x, _SATURATED), -_SATURATED)
     square, series = x * x, _SINH_SERIES[0]
     for coefficient in _SINH_SERIES[1:]:
         series = series * square + coefficient

@@ -51,7 +51,10 @@ from jaxloss._sharding.layout import follow, shown_sharding
 
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
 
-FAR_BELOW = -1e30  # Replaces a distance of -inf, so that multiplying it by 0 does not give NaN.
+# Replaces a distance of -inf, so that multiplying it by an exponential of 0 does not give NaN. A
+# derivative multiplies it by the cotangent first, and this leaves room for one of up to 1e18.
+FAR_BELOW = -1e20
+_LEAST_SCALED = -1e30  # The same under `exp`, where it must outweigh a small scale instead.
 _TANH_ERROR = 2.0**-20  # Bounds the relative difference between two roundings of a float32 tanh.
 
 
@@ -86,6 +89,11 @@ class Form:
     @property
     def smooths(self) -> bool:
         return Want.SMOOTHING in self.wants
+
+    @property
+    def has_constant_scale(self) -> bool:
+        """Known only under a soft-cap, where a traced temperature makes the form `steep`."""
+        return self.softcap is not None and not self.steep
 
     @property
     def wants_argmax(self) -> bool:
@@ -219,9 +227,14 @@ def finite(distance: Array) -> Array:
     return jnp.maximum(distance, FAR_BELOW)
 
 
-def exponent(distance: Array, scale: Array | None) -> Array:
-    """`scale * distance` for use under `exp`, with a finite derivative in `scale` at -inf."""
-    return distance if scale is None else scale * finite(distance)
+def exponent(distance: Array, scale: Array | None, *, constant: bool = False) -> Array:
+    """`scale * distance` for use under `exp`, with a finite derivative in `scale` at -inf.
+
+    That takes one more operation, which a scale that is known to be `constant` is spared.
+    """
+    if scale is None:
+        return distance
+    return scale * (distance if constant else jnp.maximum(distance, _LEAST_SCALED))
 
 
 def widened(block: Block) -> Block:
@@ -265,7 +278,7 @@ def class_terms(block: Block, column: Array, target: Array | None, shift: Array)
     product = jnp.multiply if block.form.kind == "probs" else times  # Their scores are finite.
     terms = Sums()
     if block.form.kind == "logits":
-        power = exponent(distance, block.scale)
+        power = exponent(distance, block.scale, constant=block.form.has_constant_scale)
         sum_exp_others = jnp.exp(keep(others, keep(block.class_mask, power, -jnp.inf), -jnp.inf))
         terms = Sums(
             sum_exp_others,

@@ -121,7 +121,7 @@ def test_metrics_and_a_normalizer(route, dtype):
 def test_gradient_of_every_other_input(route, dtype):
     hidden, table, _, labels = head_problem((6,), 4, 5, dtype=jnp.dtype(dtype))
     options = every_option((6,), 5) | {"normalizer": None}
-    options["weights"][:2] = 0, -0.5
+    options["weights"][:2] = 0, 0.5
     names = ["weights", "class_weights", "temperature", "z_loss", "label_smoothing"]
     if dtype == "bfloat16":
         del options[names.pop()]

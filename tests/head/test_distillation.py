@@ -145,7 +145,7 @@ def test_classes_that_both_biases_ban(name, route):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"beta": 0}, "beta must be between"),
+        ({"beta": 0, "divergence": "js"}, "beta must be between"),
         ({"teacher_softcap": -1}, "teacher_softcap must be finite"),
         ({"teacher_bias": np.zeros(7)}, r"teacher_bias must have shape \(8,\)"),
     ],

@@ -59,6 +59,21 @@ def test_a_soft_cap_keeps_a_bias_of_minus_infinity(route, dtype):
     assert not d_table[~ALLOWED].any()
 
 
+@pytest.mark.parametrize("fill", [-INF, np.finfo(np.float32).min])
+def test_a_large_cotangent_beside_a_banned_class(fill):
+    def total(hidden, temperature):
+        options = {"bias": f32(np.where(ALLOWED, 0, fill)), "temperature": temperature}
+        _, entropy = jaxloss.linear_log_probs(
+            hidden, TABLE, np.full(24, 3), return_entropy=True, **options
+        )
+        return entropy.sum() + jaxloss.linear_distillation_loss(
+            hidden, TABLE, *TEACHER, teacher_bias=options["bias"], divergence="js", **options
+        )
+
+    pull_back = jax.jit(lambda size: jax.vjp(total, HIDDEN, 0.5)[1](size))
+    jax.tree.map(lambda got, want: near(got / 1e10, want), pull_back(1e10), pull_back(1.0))
+
+
 def renormalised(hidden, table, **options):
     teacher = jaxloss.linear_top_k(*TEACHER, 5)
     return jaxloss.linear_top_k_distillation_loss(

@@ -113,7 +113,7 @@ def test_a_bad_teacher(log_p, ids, words):
     [
         ({"tail": "zero", "divergence": "js"}, 'takes only divergence="kl"'),
         ({"tail": "drop"}, "tail must be one of"),
-        ({"beta": 1}, "beta must be between 0 and 1"),
+        ({"beta": 1, "divergence": "js"}, "beta must be between 0 and 1"),
         ({"teacher_log_probs": LOG_P[:, :2]}, "must have one shape"),
     ],
 )

@@ -78,7 +78,6 @@ def test_options_and_garbage(shape, dtype):
     np.put_along_axis(x, (peaks * 7 + 5) % classes, 12, 1)
     options = every_option(labels.shape, shape[1], classes) | {"class_weights": None}
     options["mask"].flat[:2] = True, False
-    options["weights"] = abs(options["weights"])
     dirty = np.where(np.expand_dims(options["mask"], 1), x, NAN).astype(dtype)
     dirty[:, classes:] = INF
 

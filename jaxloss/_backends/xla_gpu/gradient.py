@@ -94,7 +94,7 @@ def d_logits(
     form, wide = block.form, stats.widened(block)
     scores, pull_back = jax.vjp(lambda x: stats.score(x, form), wide.values)
     distance = stats.distance_from(shift, scores, block.scale, form.steep)
-    power = stats.exponent(distance, block.scale)
+    power = stats.exponent(distance, block.scale, constant=form.has_constant_scale)
     weights = 1 if block.class_weights is None else block.class_weights
     factor = d_sums.sum_exp_others
     if d_sums.entropy_sum is not None:

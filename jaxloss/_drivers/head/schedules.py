@@ -52,7 +52,9 @@ def at_once(work: Work, matmuls: tuple[Matmuls, ...], operands: Operands, masks:
         for x, weight, m in zip(operands.hidden, operands.weight, matmuls, strict=True)
     )
     tile = Tile(products, operands.extras, masks.class_mask)
-    return jax.tree.map(lambda x: keep(masks.row_mask, x, False), work(tile.logits(), tile))
+    return jax.tree.map(
+        lambda x: keep(masks.row_mask, x, jnp.zeros((), x.dtype)), work(tile.logits(), tile)
+    )
 
 
 def by_token(plan: Plan, operands: Operands, masks: Masks) -> Any:

@@ -18,7 +18,7 @@ from jaxloss._backends.report import report
 from jaxloss._drivers.head import losses
 from jaxloss._drivers.head.run import Arrays, HeadPlan, Shard, run_head
 from jaxloss._drivers.stages import canonicalise, to_rows, weighted
-from jaxloss._jax.closure import at_each_entry, sends_inputs
+from jaxloss._jax.closure import at_each_entry, has_collective, sends_inputs
 from jaxloss._jax.plain import NotPlainError, Plain, restate
 from jaxloss._math.formula import Formula, frozen_unless, harmless
 from jaxloss._math.numerics import poison
@@ -57,7 +57,9 @@ def run_token_loss(
     log_p, given, used, targets, options = _before(log_p, entropy, inputs, guarded, gathered)
     if plain is None:
         closed = jax.make_jaxpr(functools.partial(at_each_entry, function))(*given)
-        constants = frozen_unless(used, closed.consts) if guarded else closed.consts
+        # A collective brings the constants a gradient from the tokens of other devices.
+        shared = has_collective(closed.jaxpr)
+        constants = closed.consts if shared else frozen_unless(used, closed.consts)
         (loss,) = jax.core.eval_jaxpr(closed.jaxpr, constants, *given)
     else:
         loss = _apply(_OnArrays(plain), used, constants, given)

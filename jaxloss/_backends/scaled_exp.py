@@ -18,7 +18,7 @@ be fixed before the pass, and finding the maximum would take a pass of its own. 
 same loss and gradient while the numbers stay in range, and bfloat16 has the range of float32. So
 the guess is the largest of a few logits of the row.
 
-**A guess that is far off** lies so far below the maximum that `E` exceeds `LARGEST_SUM`. The pass
+**A guess that is far off** lies so far below the maximum that `E` exceeds a limit. The pass
 is then repeated with the true maxima: by XLA for the whole block, and by the kernel for those rows
 and their neighbours. A bad guess therefore costs time, but does not spoil the result.
 
@@ -46,13 +46,12 @@ from jaxloss._sharding.axes import vary_alike
 # How many logits of a row the guess looks at, besides the label's. A larger sample costs more, and
 # makes a second pass less likely.
 SAMPLE = 128
-# The largest `sum_exp_others` that is accepted from a guessed shift. A row's factor is about the
-# token's cotangent over that sum, which stays a normal float32 for cotangents down to 1e-20.
-LARGEST_SUM = 2.0**59
-# The largest entry that `with_entries` writes, well within bfloat16's range. At a scale of 1, the
-# floor that this puts under a row's factor adds to the other classes at most 2**-15 of that entry's
-# gradient, which is less than its rounding.
-_LARGEST_ENTRY = LARGEST_SUM * 2.0**15
+# The largest `sum_exp_others` that is accepted from a guessed shift. A row's factor is about its
+# cotangent over that sum, and times a hidden state it must not flush to 0 for a cotangent of 1e-20.
+_LARGEST_SUM = 2.0**40
+# A floor under a row's factor keeps the entries that `with_entries` writes below the first of
+# these, well within bfloat16's range. The second leaves room for the product with a hidden state.
+_LARGEST_ENTRY, _SAFE_FACTOR = 2.0**75, 2.0**-100
 
 
 class Exponentials(NamedTuple):
@@ -91,7 +90,8 @@ def exponentials(block: Block, *, wide: bool = False) -> Exponentials:
         return attempt(largest_of(None))
     guess = keep(stats.holds(block, block.label), at_label, -jnp.inf)
     first = attempt(jnp.maximum(largest_of(SAMPLE), guess))
-    fails = overflows(first.row).any()
+    assert first.row.sums.sum_exp_others is not None
+    fails = (first.row.sums.sum_exp_others > _LARGEST_SUM).any()
     # A loop of at most one step works in place, where a `cond` would copy the exponentials.
     return lax.while_loop(
         lambda state: state[1],
@@ -110,12 +110,6 @@ def unit_gradient(block: Block, terms: Sums) -> Array:
     return keep(block.class_mask, slope)
 
 
-def overflows(row: RowStats) -> Array:
-    """The rows whose guessed shift was too low."""
-    assert row.sums.sum_exp_others is not None
-    return row.sums.sum_exp_others > LARGEST_SUM
-
-
 def target_gradient(block: Block, target_logit: Array, cotangent: Sums) -> Array:
     """The gradient in the target's logit through `shifted_target`, or 0 if the block lacks it."""
     assert block.label is not None and cotangent.shifted_target is not None
@@ -130,22 +124,27 @@ def factor_gradient(block: Block, found: Exponentials, cotangent: Sums) -> Gradi
     assert cotangent.sum_exp_others is not None
     at_target = target_gradient(block, found.row.target_logit, cotangent)
     factor, uniform = keep(block.row_mask, cotangent.sum_exp_others), cotangent.smoothing_sum
-    gradient = with_entries(block, Gradient(found.unfinished, factor), block.label, at_target)
+    unfinished = Gradient(found.unfinished, factor)
+    gradient = with_entries(block, unfinished, found.row.sums, block.label, at_target)
     return gradient._replace(uniform=None if uniform is None else keep(block.row_mask, uniform))
 
 
-def with_entries(block: Block, gradient: Gradient, columns: Array, entries: Array) -> Gradient:
+def with_entries(
+    block: Block, gradient: Gradient, sums: Sums, columns: Array, entries: Array
+) -> Gradient:
     """`gradient`, with `entries` at those of a row's distinct `columns` that the block holds."""
     matrix, factor, _ = gradient
-    assert factor is not None
+    assert factor is not None and sums.sum_exp_others is not None
     largest = abs(keep(stats.holds(block, columns), entries)).max(1, keepdims=True)
     if matrix.dtype == jnp.float16:  # It lacks the range for the floor below, so it is rescaled.
         divisor = float16_divisor(jnp.maximum(largest, abs(factor) * 2.0**15))
         matrix, factor = (matrix * (factor / divisor)).astype(matrix.dtype), divisor
-    # The target's entry is divided by the factor, which underflows to 0 in a shard whose logits lie
-    # far below the row's maximum. Such a shard may still hold the target, so the factor gets a
-    # floor, which keeps the entry within `_LARGEST_ENTRY`.
-    # For a tiny cotangent that floor would underflow too, and the least normal number replaces it.
-    least = keep(largest > 0, jnp.maximum(largest / _LARGEST_ENTRY, jnp.finfo(factor.dtype).tiny))
+    # The entries are divided by the factor. That is 0 if the loss reads no other class, or in a
+    # shard whose logits lie far below the row's maximum, so it gets a floor. A tiny cotangent needs
+    # a higher floor, which must add less to the other classes than the entries' own rounding.
+    others = jnp.maximum(sums.sum_exp_others * (1 if block.scale is None else block.scale), 1)
+    unnoticed = largest * (float(jnp.finfo(matrix.dtype).eps) / 256) / others
+    least = jnp.maximum(largest / _LARGEST_ENTRY, jnp.minimum(unnoticed, _SAFE_FACTOR))
+    least = keep(largest > 0, jnp.maximum(least, jnp.finfo(factor.dtype).tiny))
     factor = jnp.where(abs(factor) < least, least, factor)
     return Gradient(stats.put(block, matrix, columns, divide(entries, factor)), factor)

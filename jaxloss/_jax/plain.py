@@ -118,9 +118,8 @@ def restate(jaxpr: Any, orders: int = _ORDERS) -> Plain:
     def read(atom: Any) -> int | _Number:
         if not isinstance(atom, Literal):
             return atoms[atom]
-        return _Number(
-            atom.aval.dtype, atom.aval.shape, np.asarray(atom.val, atom.aval.dtype).tobytes()
-        )
+        aval: Any = atom.aval
+        return _Number(aval.dtype, aval.shape, np.asarray(atom.val, aval.dtype).tobytes())
 
     for equation in jaxpr.eqns:
         operands = tuple(map(read, equation.invars))

@@ -57,7 +57,11 @@ def differentiated_as(function: Callable[..., Any], twin: Callable[..., Any]) ->
 
 def masking_tanh(x: Array) -> Array:
     """`tanh`, except that -inf stays -inf, so that a soft-cap does not undo a mask."""
-    return _tanh32(x) if x.dtype == np.float32 else jnp.where(x == -jnp.inf, -jnp.inf, jnp.tanh(x))
+    return _tanh32(x) if x.dtype == np.float32 else _unless_masked(x, jnp.tanh(x))
+
+
+def _unless_masked(x: Array, result: Array) -> Array:
+    return jnp.where(x == -jnp.inf, -jnp.inf, result)
 
 
 @jax.custom_jvp
@@ -66,17 +70,23 @@ def _tanh32(x: Array) -> Array:
 
     On a GPU a soft-capped loss is compute-bound, and this saves 4% to 8% of its time. The quotient
     damps the error of `sinh` for large `x`, so one short polynomial covers the whole range.
+
+    The term added to the numerator is -inf at -inf, and far below its rounding for any finite `x`.
+    It takes one instruction, where a select would slow the kernels by a tenth.
     """
     sinh = _sinh32(x)
+    return (sinh + jnp.minimum(x, _SATURATED) * 2.0**-110) * lax.rsqrt(1 + sinh * sinh)
+
+
+@_tanh32.defjvp
+def _tanh32_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Its value takes the select, since a second derivative would multiply that term by 0.
+
+    At -inf the slope is below 1e-28 and meets an exponential of 0, so it needs none.
+    """
+    sinh = _sinh32(*primals)
     inverse = lax.rsqrt(1 + sinh * sinh)
-    # This is -inf at -inf, and far below the result's rounding for any finite `x`. A select would
-    # take twice as long.
-    mask = lax.stop_gradient(jnp.minimum(x, _SATURATED) * 2.0**-110 * inverse)
-    return sinh * inverse + mask
-
-
-# At -inf this slope is below 1e-28, and multiplies an exponential of 0, so it needs no select.
-_tanh32.defjvps(lambda tangent, _, x: tangent * lax.rsqrt(1 + _sinh32(x) * _sinh32(x)) ** 2)
+    return _unless_masked(*primals, sinh * inverse), tangents[0] * inverse**2
 
 
 def _sinh32(x: Array) -> Array:

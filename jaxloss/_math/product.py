@@ -11,10 +11,6 @@ from jax import Array, lax
 from jaxloss._math.numerics import compute_type, differentiated_as
 from jaxloss._sharding.layout import shown_sharding
 
-# A row's factor may be as small as the least normal number, where the matrix is large to match. Its
-# product with a hidden state would flush to 0, so it is raised by this much for the matmul.
-_HEADROOM = 2.0**32
-
 
 class Gradient(NamedTuple):
     """The gradient of a tile's logits: `by_row * matrix + uniform`.
@@ -90,19 +86,13 @@ class Matmuls:
         divisor = float16_divisor(abs(d_logits).max(1, keepdims=True))
         return Gradient((d_logits / divisor).astype(self.dtype), divisor)
 
-    def scaled_rows(
-        self, hidden: Array, by_row: Array | None
-    ) -> tuple[Array, Array | float | None]:
-        """`by_row * hidden` as an operand, less a power of two that is left for the result."""
+    def scaled_rows(self, hidden: Array, by_row: Array | None) -> tuple[Array, Array | None]:
+        """`by_row * hidden`, as an operand, and in float16 a factor that is left for the result."""
         if by_row is None:
             return hidden, None
-        hidden = hidden.astype(self.compute_dtype)
-        if self.dtype != np.float16:
-            # The barrier keeps XLA from applying the constant last.
-            raised = lax.optimization_barrier(by_row * _HEADROOM)
-            return (hidden * raised).astype(self.dtype), 1 / _HEADROOM
-        divisor = float16_divisor(abs(hidden * by_row).max())
-        return (hidden * by_row / divisor).astype(self.dtype), divisor
+        hidden = hidden.astype(self.compute_dtype) * by_row
+        divisor = float16_divisor(abs(hidden).max()) if self.dtype == np.float16 else None
+        return (hidden if divisor is None else hidden / divisor).astype(self.dtype), divisor
 
     def pull_back(
         self,
@@ -149,8 +139,7 @@ class Matmuls:
                 # last. Flattening behind a barrier makes XLA carry out the transpose.
                 flat, over = lax.optimization_barrier(hidden.T.ravel()), 1
                 hidden = flat.reshape(hidden.shape[::-1])
-            in_range = factor is None or self.dtype != np.float16
-            direct = in_range and weight_dtype == self.dtype and wide != np.float64
+            direct = factor is None and weight_dtype == self.dtype and wide != np.float64
             sides = (hidden, over, matrix, 0) if self.class_axis else (matrix, 0, hidden, over)
             d_weight = self._dot(*sides, weight_dtype if direct else wide)
             d_weight = (d_weight if factor is None else d_weight * factor).astype(weight_dtype)

@@ -32,9 +32,13 @@ from jaxloss._math.product import Gradient, Matmuls, Product, WeightSum
 from jaxloss._math.stats import Block, Form, RowStats, Sums, keep
 from jaxloss._sharding.axes import vary_alike, zeros_as
 
+# A second attempt costs the kernel a matmul, so it accepts a larger `sum_exp_others` from a guessed
+# shift than XLA does. A cotangent of 1e-20 over this is still a normal number, and the headroom
+# keeps its product with a hidden state from flushing to 0.
+_LARGEST_SUM, _HEADROOM = 2.0**59, 2.0**32
 # How far a row's largest exponent, `scale * (score - shift)`, may lie below and above 0 for a
 # guessed shift to be accepted. See `_is_astray`.
-_MOST_LAG, _MOST_LEAD = 0.5, math.log(scaled_exp.LARGEST_SUM)
+_MOST_LAG, _MOST_LEAD = 0.5, math.log(_LARGEST_SUM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +122,11 @@ class HeadKernel:
             if uniform is not None:
                 ones = keep(class_mask, jnp.ones((1, matrix.shape[1]), jnp.float32))
                 outer = ones, (uniform * hidden.astype(jnp.float32)).sum(0, keepdims=True)
-            scaled, factor = matmuls.scaled_rows(hidden, by_row)
-            factor = None if factor is None else jnp.asarray(factor, jnp.float32)
+            if by_row is None or matmuls.dtype == jnp.float16:
+                scaled, factor = matmuls.scaled_rows(hidden, by_row)
+            else:  # The barrier keeps XLA from applying the constant last.
+                raised = lax.optimization_barrier(by_row * _HEADROOM)
+                scaled, factor = matmuls.scaled_rows(hidden, raised)[0], jnp.float32(1 / _HEADROOM)
             inputs = WeightRequest(matrix, scaled, count, factor, outer, into.total, into.is_first)
             inputs = vary_alike(inputs)
             like = inputs.matrix, into.dtype, *weight.shape
@@ -211,13 +218,14 @@ def _is_astray(block: Block, row: RowStats, top: Array) -> Array:
     XLA computes the guess, and may round it differently from the kernel's logits. For large logits
     that matters, so the shift is checked on both sides. A shift more than `_MOST_LAG` above the
     maximum makes the row's total of exponentials small, which the loss does not allow for. A shift
-    more than `_MOST_LEAD` below it makes one exponential exceed `LARGEST_SUM`. That may be the
-    target's, which is not in the sum that `overflows` checks.
+    more than `_MOST_LEAD` below it makes one exponential exceed `_LARGEST_SUM`. That may be the
+    target's, which is not in `sum_exp_others`.
     """
     form, scale = block.form, block.scale
     lead = stats.distance_from(row.shift, stats.shift_for(top, form), scale, form.steep)
     lead = stats.exponent(lead, scale)
-    return (lead < -_MOST_LAG) | (lead > _MOST_LEAD) | scaled_exp.overflows(row)
+    assert row.sums.sum_exp_others is not None
+    return (lead < -_MOST_LAG) | (lead > _MOST_LEAD) | (row.sums.sum_exp_others > _LARGEST_SUM)
 
 
 def _conclude(block: Block, rows: RowStats) -> RowStats:

@@ -92,8 +92,7 @@ def d_logits(
     `exponentials` are the terms of `sum_exp_others`, if the caller still has them.
     """
     form, wide = block.form, stats.widened(block)
-    scores, pull_back = jax.vjp(lambda x: stats.score(x, form), wide.values)
-    distance = stats.distance_from(shift, scores, block.scale, form.steep)
+    distance = stats.distance_from(shift, stats.score(wide.values, form), block.scale, form.steep)
     power = stats.exponent(distance, block.scale, constant=form.has_constant_scale)
     weights = 1 if block.class_weights is None else block.class_weights
     factor = d_sums.sum_exp_others
@@ -105,7 +104,7 @@ def d_logits(
     result = jnp.where(column == target, d_sums.shifted_target, result)
     if d_sums.smoothing_sum is not None:
         result += d_sums.smoothing_sum * weights
-    return keep(block.class_mask, pull_back(result)[0])
+    return keep(block.class_mask, stats.through_score(wide.values, form, result))
 
 
 def largest_entry(block: Block, sums: Any, cotangent: Any) -> Array:

@@ -101,7 +101,9 @@ class _Shortcut(Shortcut):
             tile.targets.row_mask, factor * (1 if stored.by_row is None else stored.by_row)
         )
         unfinished = Gradient(stored.matrix, factor)
-        d_logits = scaled_exp.with_entries(block_of(tile), unfinished, _columns(tile), d_picked)
+        d_logits = scaled_exp.with_entries(
+            block_of(tile), unfinished, stored.sums, _columns(tile), d_picked
+        )
         return grads._replace(d_logits=d_logits).with_bias(tile, wanted)
 
     def _measure(self, tile: Tile) -> Stored:

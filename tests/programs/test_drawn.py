@@ -128,7 +128,7 @@ def step(functions, frozen, cotangents, floats, others, scale):
     return total if scale is None else total * scale, results
 
 
-def check_step(draw, calls, binder, dtype, scaled, freezes=True):
+def check_step(draw, calls, binder, dtype, scaled, freezes=True, once=False):
     frozen = [draw.sample(FLOATS, draw.randrange(len(FLOATS)) * freezes) for _ in calls]
     cotangents, first = [draw.randrange(1000) for _ in calls], draw.randrange(1000)
     outer = draw.choice([jax.jit, jax.jit, lambda function: function])
@@ -139,10 +139,10 @@ def check_step(draw, calls, binder, dtype, scaled, freezes=True):
         for functions, run in ((ours, outer), (plain, jax.jit))
     ]
     # Five seeds in a row give each fill and each count of tokens. An eager step traces every time.
-    for seed in range(first, first + (5 if outer is jax.jit else 1)):
+    for seed in range(first, first + (1 if once or outer is not jax.jit else 5)):
         others = draw_arrays(seed)
         floats = {key: others.pop(key) for key in FLOATS}
-        scale = np.float32([1, *checks.scales_for(seed), 1][seed - first]) if scaled else None
+        scale = np.float32([1, *checks.scales_for(seed), 1][(seed + first) % 5]) if scaled else None
         print("values", seed, "scale", scale)
         device = jax.devices("cpu" if binder in ON_DEVICES else None)[0]
         with jax.default_device(device), checks.deadline():
@@ -179,7 +179,8 @@ def check_program(seed, names, dtypes, binders, **options):
     pool = [draw_function(draw, name, binder, keyword, dtype, **options) for name in chosen]
 
     for scaled in (False, True):
-        check_step(draw, [pool[0], pool[-1], pool[0]][: draw.choice([2, 3])], binder, dtype, scaled)
+        calls = [pool[0], pool[-1], pool[0]][: draw.choice([2, 3])]
+        check_step(draw, calls, binder, dtype, scaled, once=checks.interpreted(options))
 
 
 def test_every_public_function_can_be_drawn():

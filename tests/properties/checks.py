@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxloss
 from tests import oracle
-from tests.helpers import AUTO, EXPLICIT, cpu_mesh, place
+from tests.helpers import AUTO, EXPLICIT, cpu_mesh, on_hopper, place
 
 # Hypothesis starts with the first of each choice, which is therefore the harder one.
 usually = st.sampled_from([True, False])
@@ -34,6 +34,11 @@ def deadline(seconds=300):
         yield
     finally:
         faulthandler.cancel_dump_traceback_later()
+
+
+def interpreted(options):
+    """Whether a call runs in the kernels' interpreter, where running costs more than compiling."""
+    return options.get("implementation") == "mosaic_gpu" and not on_hopper()
 
 
 def fill_for(seed, dtype):

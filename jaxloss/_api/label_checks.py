@@ -125,7 +125,7 @@ def check_order(values: Any, labels: Any, name: str, axis: int) -> None:
         return
     with np.errstate(invalid="ignore", over="ignore"):
         totals = given.sum(-1)
-    if not (given.shape[-1] > 1 and (given >= 0).all() and totals.any()):
+    if not ((given >= 0).all() and (given != given[..., :1]).any()):
         return
     advice = f"the order is ({name}, labels), the reverse of Keras's"
     if name != "probs" and (wanted < 0).any() and (abs(totals - 1) * totals < 0.01).all():

@@ -4,7 +4,8 @@ That happens at the call. A derivative rule may be traced long after it, when th
 tracers are dead and its other variables have changed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -38,14 +39,21 @@ def has_collective(jaxpr: Any) -> bool:
     return any(map(_communicates, jaxpr.eqns))
 
 
-def sends_inputs(jaxpr: Any) -> bool:
-    """Whether a collective may take a value that depends on the inputs, not just on constants."""
-    derived = set(jaxpr.invars)
+def sends(jaxpr: Any, inputs: Iterable[Any]) -> bool:
+    """Whether a collective may take a value that depends on these of the jaxpr's variables."""
+    derived = set(inputs)
     for equation in jaxpr.eqns:
-        if any(isinstance(x, Var) and x in derived for x in equation.invars):
-            if _communicates(equation):
-                return True
-            derived.update(equation.outvars)
+        if not any(reached := [isinstance(x, Var) and x in derived for x in equation.invars]):
+            continue
+        inner = list(jaxprs_in_params(equation.params))
+        if inner and equation.primitive.name not in ("scan", "while"):  # Those feed values back.
+            # The last operands are the inputs of a call, or of each branch.
+            found = any(sends(x, compress(x.invars[::-1], reached[::-1])) for x in inner)
+        else:
+            found = _communicates(equation)
+        if found:
+            return True
+        derived.update(equation.outvars)
     return False
 
 

@@ -178,7 +178,10 @@ def _with_tangents(equation: Any) -> Any:
     def both(operands: Sequence[Array], tangents: Sequence[Array]) -> Any:
         return jax.jvp(functools.partial(bind, operands), [operands[i] for i in moving], tangents)
 
-    return jax.make_jaxpr(both)(types, [types[i] for i in moving])
+    try:
+        return jax.make_jaxpr(both)(types, [types[i] for i in moving])
+    except Exception as error:  # The caller may never need this derivative.
+        raise NotPlainError(f"a custom_jvp whose rule raises {type(error).__name__}") from None
 
 
 def _is_floating(x: Any) -> bool:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxloss._math.numerics import poison
 from jaxloss._math.stats import columns, keep
-from jaxloss._sharding.axes import is_summed
+from jaxloss._sharding.axes import Axes, is_summed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,29 +34,34 @@ class Formula:
         """Its value for each row, which is NaN if `log_prob` is, and arbitrary in ignored rows."""
         given = log_prob, *others
         if not self.unguarded:
-            constants, given = frozen_unless(row_mask.any(), constants), harmless(row_mask, *given)
+            used, given = harmless(row_mask, given)
+            constants = frozen_unless(used, constants)
         return poison(self.function(constants, *given), jnp.isnan(log_prob))
 
 
-def harmless(row_mask: Array, log_prob: Array, *others: Array) -> tuple[Array, ...]:
-    """The arguments of a formula, where each ignored row repeats the first that counts.
+def harmless(row_mask: Array, given: tuple[Array, ...], axes: Axes = ()) -> tuple[Array, Any]:
+    """Whether any row counts, and a formula's arguments, where ignored rows repeat one that does.
 
     An ignored row's cotangent is 0, but the derivative at its own values may be infinite, and the
-    product would reach the gradient of the constants.
+    product would reach the gradient of the constants. The row may come from any device of `axes`.
+    If there is none, the log-probability is -1 and the other arguments are 1.
     """
     shape = row_mask.shape
     position: Any = sum(columns(row_mask, i) * math.prod(shape[i + 1 :]) for i in range(len(shape)))
-    last = math.prod(shape)
+    last, used = math.prod(shape), row_mask.any()
     first = row_mask & (position == keep(row_mask, position, last).min(initial=last))
+    if axes:
+        donor = lax.pmax(keep(used, lax.axis_index(axes), -1), axes)
+        first, used = first & (lax.axis_index(axes) == donor), donor >= 0
 
     def filled(x: Array, otherwise: int = 1) -> Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return x
         stand_in = jnp.where(first, lax.stop_gradient(x), jnp.zeros_like(x)).sum(dtype=x.dtype)
-        stand_in = jnp.where(row_mask.any(), stand_in, jnp.asarray(otherwise, x.dtype))
-        return jnp.where(row_mask, x, stand_in)
+        stand_in = lax.psum(stand_in, axes).astype(x.dtype) if axes else stand_in
+        return jnp.where(row_mask, x, jnp.where(used, stand_in, jnp.asarray(otherwise, x.dtype)))
 
-    return filled(log_prob, -1), *map(filled, others)
+    return used, (filled(given[0], -1), *map(filled, given[1:]))
 
 
 def frozen_unless(used: Array, constants: Any) -> Any:

@@ -203,6 +203,38 @@ def test_garbage_in_ignored_tokens_reaches_no_gradient_after_the_head():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [clipping, jax.jit], ids=["a rule", "a collective in a jit"])
+def test_a_device_with_no_token_spoils_no_gradient(wrap):
+    """The function is singular at the arguments of the ignored tokens, and at 1."""
+    labels = np.where(np.arange(4)[:, None] < 2, LABELS, -100)
+    argument = f32(np.where(labels < 0, 1, 0.5))
+
+    @jax.shard_map(mesh=cpu_mesh((2, 1)), in_specs=(P(), *[P("data")] * 3), out_specs=P())
+    def loss(c, hidden, labels, argument):
+        def function(x, q):
+            return jnp.log1p(-q) * (c if wrap is clipping else lax.pmean(c, "data")) - x
+
+        wrapped = (lambda x, q: function(clipping(x), q)) if wrap is clipping else wrap(function)
+        return fused(wrapped, hidden, TABLE, argument, labels=labels, batch_axis_name="data")
+
+    near(jax.jit(jax.grad(loss))(0.3, HIDDEN, labels, argument), np.log(0.5))
+
+
+def test_a_rule_that_is_never_needed_may_raise():
+    rounded = jax.custom_jvp(jnp.floor)
+    rounded.defjvp(lambda *_: 1 / 0)
+    got = fused(lambda x, y: x * rounded(y), HIDDEN, TABLE, -1.5)
+    near(got, 2 * jaxloss.linear_cross_entropy(HIDDEN, TABLE, LABELS))
+
+
+def test_an_eager_call_under_the_transfer_guard():
+    hidden, table, labels = jax.device_put((HIDDEN, TABLE, LABELS))
+    with jax.transfer_guard_host_to_device("disallow"):
+        got = fused(lambda x: -2.0 * clipping(x), hidden, table, labels=labels)
+    near(got, 2 * jaxloss.linear_cross_entropy(HIDDEN, TABLE, LABELS))
+
+
 def test_a_rule_cannot_swallow_a_bad_label():
     @jax.custom_vjp
     def swallowing(x):

@@ -18,7 +18,7 @@ from jaxloss._backends.report import report
 from jaxloss._drivers.head import losses
 from jaxloss._drivers.head.run import Arrays, HeadPlan, Shard, run_head
 from jaxloss._drivers.stages import canonicalise, to_rows, weighted
-from jaxloss._jax.closure import at_each_entry, has_collective, sends_inputs
+from jaxloss._jax.closure import at_each_entry, has_collective, sends
 from jaxloss._jax.plain import NotPlainError, Plain, restate
 from jaxloss._math.formula import Formula, frozen_unless, harmless
 from jaxloss._math.numerics import poison
@@ -52,7 +52,7 @@ def run_token_loss(
         (log_p, entropy), _ = run_head(losses.log_probs, arrays, bare_inputs, head)
 
     # A collective hands a token's values to other tokens, so stand-ins would change the result.
-    guarded = plain is not None or not sends_inputs(traced.jaxpr)
+    guarded = plain is not None or not sends(traced.jaxpr, traced.jaxpr.invars)
     gathered = plain is None or not plain.scalar
     log_p, given, used, targets, options = _before(log_p, entropy, inputs, guarded, gathered)
     if plain is None:
@@ -60,7 +60,8 @@ def run_token_loss(
         # A collective brings the constants a gradient from the tokens of other devices.
         shared = has_collective(closed.jaxpr)
         constants = closed.consts if shared else frozen_unless(used, closed.consts)
-        (loss,) = jax.core.eval_jaxpr(closed.jaxpr, constants, *given)
+        with jax.transfer_guard_host_to_device("allow"):  # For the function's Python numbers.
+            (loss,) = jax.core.eval_jaxpr(closed.jaxpr, constants, *given)
     else:
         loss = _apply(_OnArrays(plain), used, constants, given)
     return _after(loss, log_p, targets, options)
@@ -102,9 +103,10 @@ def _before(
         targets, _, options = canonicalise(inputs._replace(values=values[0]), log_p.dtype, 1)
         values = [poison(x, targets.invalid) for x in values]
         given: Any = *values, *targets.arguments
-        given = harmless(targets.row_mask, *given) if guarded else given
+        used, stand_ins = harmless(targets.row_mask, given, options.batch_axes)
+        given = stand_ins if guarded else given
         given = [(place(x, (), mesh) if gathered else x).squeeze(-1) for x in given]
-        return values[0], given, targets.row_mask.any(), targets._replace(arguments=()), options
+        return values[0], given, used, targets._replace(arguments=()), options
 
 
 @functools.partial(jax.jit, static_argnums=0)

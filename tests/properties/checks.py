@@ -244,8 +244,6 @@ def _allowance(key, gradient, found, data, bound, product_bound):
     """The `bound` and `size` within which a gradient must `agree`."""
     if key in ("hidden", "weight", "bias", "a", "b"):
         bound = max(bound, product_bound)
-    if key == "hidden" and "a" in data.floats:  # JAX adds the adapter's part in this type.
-        bound = max(bound, float(jnp.finfo(gradient.dtype).eps))
     # A gradient in an option is a sum of terms as large as the losses, and may cancel.
     losses = oracle.wide(found[0][0])
     losses = np.abs(losses[np.isfinite(losses)]).max(initial=1.0)

@@ -156,6 +156,10 @@ def run_head(
             batch_axes=given.batch_axes + batch_axes,
         )
         if a is not None:
+            if operands.hidden[0].dtype.itemsize < dtype.itemsize:
+                # Widened, so that the two parts of its gradient are added before they are rounded.
+                wide = operands.hidden[0].astype(dtype), *operands.hidden[1:]
+                operands, widened = operands._replace(hidden=wide), (True, widened[1])
             arguments = by_token.targets.row_mask, operands.hidden[0], a
             by_token = by_token._replace(low_rank=_low_rank(head.matmuls[0], *arguments))
         operands = operands._replace(extras=Extras(by_token, by_class, options))

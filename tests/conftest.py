@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import os
 
@@ -29,6 +30,7 @@ if importlib.util.find_spec("jax_plugins") is None:
     if jax.__version_info__ < (0, 11):  # Its older code generator takes a third of the time.
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+gc.set_threshold(50_000)  # Each full collection walks all of JAX's caches.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

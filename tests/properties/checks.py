@@ -227,7 +227,11 @@ def against_the_oracle(found, reference, data, bound, product_bound=0.0):
         overflows = gradient.dtype == np.float16 and np.isinf(gradient)  # `agree` judges these.
         assert (np.isfinite(oracle.wide(gradient)) | overflows).all(), key
         if key in data.garbage:
-            assert not gradient[data.garbage[key] != 0].any(), key
+            # A finite fill in place of -inf can get the floor that `with_entries` gives a row.
+            sizes = np.abs(oracle.wide(gradient))
+            floor = 2.0**-64 * sizes.max(initial=0, where=np.isfinite(sizes))
+            allowed = floor * (key == "bias") * (data.floats[key] == -np.inf)
+            assert (sizes <= allowed)[data.garbage[key] != 0].all(), key
         if key.startswith("teacher"):
             assert not gradient.any()
             continue

@@ -53,7 +53,7 @@ def test_signed_weights_need_a_normalizer():
     with pytest.raises(ValueError, match="normalizer"):
         weighted(X, LABELS, IDS, weights=weights)
     value, gradient = jax.jit(jax.value_and_grad(weighted))(X, LABELS, IDS, weights=weights)
-    assert np.isnan(value) and np.isnan(gradient[:3]).all()
+    assert np.isnan(value) and np.isnan(gradient[IDS == 0]).all()
     value, gradient = loss_and_gradient(weighted, X, LABELS, IDS, weights=weights, normalizer=1)
     close(value, want(X, weights, reduction="sum"))
     close(gradient, oracle.derivative(lambda x: want(x, weights, reduction="sum"), X))

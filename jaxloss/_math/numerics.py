@@ -84,9 +84,10 @@ def _tanh32_tangent(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
     At -inf the slope is below 1e-28 and meets an exponential of 0, so it needs none.
     """
-    sinh = _sinh32(*primals)
+    (x,), (tangent,) = primals, tangents
+    sinh = _sinh32(x)
     inverse = lax.rsqrt(1 + sinh * sinh)
-    return _unless_masked(*primals, sinh * inverse), tangents[0] * inverse**2
+    return _unless_masked(x, sinh * inverse), tangent * inverse**2
 
 
 def _sinh32(x: Array) -> Array:

@@ -72,12 +72,14 @@ def test_the_reader_sees_each_kind_of_collective():
 def test_one_pmax_one_psum_and_none_backward(style, kind, soft):
     mesh = cpu_mesh(kind=kind)
     loss, args = loss_in_style(style, mesh, **OPTIONS), inputs(mesh, soft)
-    assert over_the_vocabulary(compiled(loss, *args)) == ["add", "maximum"]
-    assert over_the_vocabulary(compiled(jax.value_and_grad(loss), *args)) == ["add", "maximum"]
+    # Soft labels take one more, which finds their empty rows.
+    usual = ["add", "maximum", *["maximum" if style == "named" else "or"] * soft]
+    assert over_the_vocabulary(compiled(loss, *args)) == usual
+    assert over_the_vocabulary(compiled(jax.value_and_grad(loss), *args)) == usual
 
     loss = loss_in_style(style, mesh, return_metrics=True)
     program = compiled(jax.value_and_grad(loss, has_aux=True), *args)
-    assert over_the_vocabulary(program) == ["add", "maximum", "minimum"]
+    assert over_the_vocabulary(program) == sorted([*usual, "minimum"])
 
 
 def test_a_plain_call_under_auto_axes():
@@ -87,7 +89,7 @@ def test_a_plain_call_under_auto_axes():
     with gpu_formulation():
         both = jax.value_and_grad(loss_in_style("plain", mesh, return_metrics=True), has_aux=True)
         found = over_the_vocabulary(compiled(both, *inputs(mesh, soft=True)))
-    assert found == ["add", "maximum", "minimum"]
+    assert found == ["add", "maximum", "minimum", "or"]
 
 
 def test_in_shardings_on_a_host_with_several_accelerators(monkeypatch):

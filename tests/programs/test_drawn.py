@@ -153,6 +153,8 @@ def check_step(draw, calls, binder, dtype, scaled, freezes=True, once=False):
         size = max(np.abs(x).max() for x in wanted_gradients.values())
         for key in FLOATS:
             bound = size * (2e-5 if dtype == "float32" else 2 * float(jnp.finfo(dtype).eps))
+            if set(FLOATS[:2]) <= set.intersection(*map(set, frozen)):
+                bound *= 10  # Only sums over all tokens may be left, and they hide that size.
             np.testing.assert_allclose(gradients[key], wanted_gradients[key], 0, bound, False, key)
 
 

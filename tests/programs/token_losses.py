@@ -43,10 +43,17 @@ def halve_gradient(x):
 
 halve_gradient.defjvp(lambda x, dx: (x[0], dx[0] / 2))
 
+
+def branch(x, t):
+    # In a `shard_map`, JAX cannot `vmap` a branch that closes over a value that the devices share.
+    factor = t.factor if t.axis is None else t.factor + 0 * t.advantage
+    return lax.cond(t.advantage > 1.2, jnp.sin, lambda x: x * factor, x)
+
+
 LOCAL = {
     "custom_vjp": lambda x, t: clip_gradient(x),
     "interp": lambda x, t: jnp.interp(x, KNOTS, TABLE.cumsum()),
-    "cond": lambda x, t: lax.cond(t.advantage > 1.2, jnp.sin, lambda x: x * t.factor, x),
+    "cond": branch,
     "key as an argument": lambda x, t: x * (1 + jax.random.uniform(t.key)),
     "custom_vjp of a closure": lambda x, t: x * clip_gradient(t.factor),
     "digitize": lambda x, t: x * (1 + jnp.digitize(t.advantage, np.sort(TABLE))),

@@ -60,13 +60,12 @@ def test_a_bad_temperature_matters_only_where_the_token_counts(bad):
     assert np.isnan(value) and np.isnan(gradient[:, 1]).all()
 
 
-@pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
-def test_the_two_parts_of_a_float16_gradient_are_added_before_the_rounding(schedule):
+def test_the_two_parts_of_a_float16_gradient_are_added_before_the_rounding(route):
     """Each part overflows float16 by itself, with opposite signs."""
     weight, adapter = f32([[1, -1]]), (f32([[1]]), f32([[-0.75, 0.75]]))
 
     def loss(hidden):
-        options = {"layout": "hv", "adapter": adapter, "schedule": schedule}
+        options = {"layout": "hv", "adapter": adapter} | route
         return 1e5 * jaxloss.linear_cross_entropy(hidden, weight, np.array([0]), **options)
 
     # The head's part has float16 operands, and is four times the sum.

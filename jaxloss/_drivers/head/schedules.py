@@ -47,11 +47,17 @@ class Plan:
 
 def at_once(work: Work, matmuls: tuple[Matmuls, ...], operands: Operands, masks: Masks) -> Any:
     """The same results as `by_token`, from a single tile and with no custom derivative rule."""
+    (hidden, weights, extras), student = operands, matmuls[0]
+    if extras.by_token.low_rank is not None:
+        # The same operands in a wide matmul, which leaves the head's part of `d_hidden` unrounded.
+        hidden = student.as_operand(hidden[0]), *hidden[1:]
+        weights = weights[0].astype(student.dtype), *weights[1:]
+        matmuls = dataclasses.replace(student, dtype=student.compute_dtype), *matmuls[1:]
     products = tuple(
         Product(keep(masks.row_mask, x), scrub(weight, masks.class_mask, m.class_axis), None, m)
-        for x, weight, m in zip(operands.hidden, operands.weight, matmuls, strict=True)
+        for x, weight, m in zip(hidden, weights, matmuls, strict=True)
     )
-    tile = Tile(products, operands.extras, masks.class_mask)
+    tile = Tile(products, extras, masks.class_mask)
     return jax.tree.map(
         lambda x: keep(masks.row_mask, x, jnp.zeros((), x.dtype)), work(tile.logits(), tile)
     )

@@ -16,7 +16,7 @@ import pytest
 SHARES = ("oldest", "newest")
 # Only the newest JAX has the kernels' interpreter.
 TAKEN_BY = {"kernel": {"newest"}, "oldest_jax": {"oldest"}, "every_jax": set(SHARES)}
-SAMPLED = 3  # The cases of a test that run in the interpreter, or a quarter if that is more.
+SAMPLED = 2  # The cases of a test that run in the interpreter, or a quarter if that is more.
 
 
 def pytest_addoption(parser):

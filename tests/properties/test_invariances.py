@@ -77,6 +77,8 @@ def map_rows(function, data, by_row):
 def test_shifting_each_row(call, seed):
     call = varied(call, ["z_loss"], softcap=None)
     run, data = call.program(), call.data(seed)
+    for arrays in data.floats, data.garbage:  # A finite fill is too large to shift exactly.
+        arrays["x"] = np.where(arrays["x"] < -1e8, -np.inf, arrays["x"])
     data.floats["x"] = (data.floats["x"] * 64).round() / 64  # So that the shift is exact.
     want = run(data)
     shift = np.random.default_rng(seed).integers(-(2**16), 2**16, call.batch)

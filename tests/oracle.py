@@ -98,6 +98,7 @@ def dense(
         log_p = x
 
     log_p = np.where(possible, log_p, 0)
+    y = np.where(possible, y, y.real)  # The label of an impossible class gets no gradient.
     p, uniform = np.exp(log_p) * possible, has / np.maximum(has.sum(-1, keepdims=True), 1)
     a = w * ((1 - label_smoothing) * y + label_smoothing * uniform)
     factor = np.where(kept, wide(weights), 0)
@@ -109,7 +110,8 @@ def dense(
     share = factor * (1.0 if class_weights is None else (w * y).sum(-1))
     denominator = share.sum() if normalizer is None else normalizer
     denominator = denominator if reduction == "mean" and np.real(denominator) != 0 else 1
-    spoilt = if_signed(factor, w) if reduction == "mean" and normalizer is None else 0
+    divides = reduction == "mean" and normalizer is None and kept.any()
+    spoilt = if_signed(factor, w) if divides else 0
 
     pull = a.sum(-1) + 2 * z_loss * lse if kind == "logits" else np.zeros(batch)
     gradient = (factor / denominator)[..., None] * (pull[..., None] * p - a) * slope

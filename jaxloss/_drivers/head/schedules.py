@@ -47,17 +47,18 @@ class Plan:
 
 def at_once(work: Work, matmuls: tuple[Matmuls, ...], operands: Operands, masks: Masks) -> Any:
     """The same results as `by_token`, from a single tile and with no custom derivative rule."""
-    (hidden, weights, extras), student = operands, matmuls[0]
-    if extras.by_token.low_rank is not None:
-        # The same operands in a wide matmul, which leaves the head's part of `d_hidden` unrounded.
-        hidden = student.as_operand(hidden[0]), *hidden[1:]
-        weights = weights[0].astype(student.dtype), *weights[1:]
-        matmuls = dataclasses.replace(student, dtype=student.compute_dtype), *matmuls[1:]
-    products = tuple(
-        Product(keep(masks.row_mask, x), scrub(weight, masks.class_mask, m.class_axis), None, m)
-        for x, weight, m in zip(hidden, weights, matmuls, strict=True)
-    )
-    tile = Tile(products, extras, masks.class_mask)
+
+    def product(hidden: Array, weight: Array, m: Matmuls) -> Product:
+        hidden, weight = keep(masks.row_mask, hidden), scrub(weight, masks.class_mask, m.class_axis)
+        if m.dtype == jnp.float16 or operands.extras.by_token.low_rank is not None:
+            # Autodiff would round the gradients to the operands' type. float16 lacks their range,
+            # and an adapter's part of `d_hidden` is yet to be added.
+            hidden, weight = m.as_operand(hidden), m.as_operand(weight)
+            m = dataclasses.replace(m, dtype=m.compute_dtype)
+        return Product(hidden, weight, None, m)
+
+    products = tuple(map(product, operands.hidden, operands.weight, matmuls))
+    tile = Tile(products, operands.extras, masks.class_mask)
     return jax.tree.map(
         lambda x: keep(masks.row_mask, x, jnp.zeros((), x.dtype)), work(tile.logits(), tile)
     )

@@ -4,7 +4,6 @@ from typing import Literal, TypeAlias
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 Implementation: TypeAlias = Literal["xla", "mosaic_gpu", "autodiff"]
-SequenceImplementation: TypeAlias = Implementation  # The same, under the name that callers import.
 PortableImplementation: TypeAlias = Literal["xla", "autodiff"]  # Of functions without a kernel.
 Schedule: TypeAlias = Literal["stored", "fast", "lean"]
 WeightLayout: TypeAlias = Literal["vh", "hv"]

@@ -10,7 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from jaxloss._backends import choice
+from jaxloss._backends.hopper import head_planner
+from jaxloss._backends.xla import dense, head
 
 INF, NAN = np.inf, np.nan
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -146,8 +147,8 @@ def gpu_formulation():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.lax, "platform_dependent", on_cuda)
-        patch.setattr(choice, "_FEWEST_FOR_GPU", 0)
-        patch.setattr(choice, "_FEWEST_IN_SLABS", INF)
+        patch.setattr(dense, "_FEWEST_FOR_GPU", 0)
+        patch.setattr(dense, "_FEWEST_IN_SLABS", INF)
         jax.clear_caches()
         yield
     jax.clear_caches()
@@ -157,10 +158,19 @@ def gpu_formulation():
 def cpu_slabs():
     """Gives small arrays the formulation that large ones get on a CPU."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "_FEWEST_IN_SLABS", 1)
+        patch.setattr(dense, "_FEWEST_IN_SLABS", 1)
         jax.clear_caches()
         yield
     jax.clear_caches()
+
+
+def patch_head_bytes(patch, *, budget=None, tile=None):
+    """Gives every back end of the head another budget, or tiles of another size."""
+    for platform, (usual_budget, usual_tile) in head.BYTES.items():
+        sizes = usual_budget if budget is None else budget, tile or usual_tile
+        patch.setitem(head.BYTES, platform, sizes)
+    patch.setattr(head_planner, "BUDGET", head_planner.BUDGET if budget is None else budget)
+    patch.setattr(head_planner, "TILE_BYTES", tile or head_planner.TILE_BYTES)
 
 
 def on_hopper():

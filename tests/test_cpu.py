@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxloss
-from jaxloss._backends.xla_gpu import sweep
+from jaxloss._backends.xla import sweep
 from tests import oracle
 from tests.helpers import INF, NAN, close, compiled, cpu_slabs, every_option, near, problem
 

@@ -10,7 +10,7 @@ from jax.experimental import checkify
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from jaxloss._drivers.dense import empty_rows
+from jaxloss._dense import empty_rows
 from jaxloss.compat import optax, paddle
 from tests.helpers import (
     INF,

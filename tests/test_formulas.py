@@ -13,10 +13,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jaxloss._api.dense_checks import prepare
-from jaxloss._api.linear_checks import prepare_head
-from jaxloss._drivers.dense.one_pass import loss_on_logits
-from jaxloss._drivers.head import losses
-from jaxloss._drivers.head.run import run_head
+from jaxloss._api.linear_checks import Running, check_head, prepare_head
+from jaxloss._dense.one_pass import loss_on_logits
+from jaxloss._head import losses
+from jaxloss._head.call import run_head
 from jaxloss._math.formula import Formula
 from tests.helpers import KERNEL_PARAM, close, cpu_mesh, f32, gpu_formulation, near, slow
 
@@ -67,8 +67,12 @@ def on_logits(name, logits, **options):
 
 def on_head(name, hidden, weight, **options):
     options |= {"formula": FORMULAS[name], "ignore_index": -100, "class_weights": WEIGHTS}
-    request = prepare_head(hidden, weight, LABELS, reduction="sum", **options)
-    return run_head(losses.cross_entropy, *request)[1][0]
+    head = check_head(
+        hidden, weight, None, None, options.pop("layout"), options.pop("precision"), None
+    )
+    running = Running._make(options.pop(field, None) for field in Running._fields)
+    request = prepare_head(head, running, labels=LABELS, reduction="sum", **options)
+    return run_head(losses.cross_entropy, head, *request)[1][0]
 
 
 @every_formula

@@ -57,7 +57,7 @@ def test_adapters_use_the_public_functions_only(adapter):
 
 
 # Each may import only from itself and from those before it.
-LAYERS = "typing _extras _checks _sharding _jax _math _backends _ragged _drivers _api".split()  # noqa: SIM905
+LAYERS = "typing _extras _checks _sharding _jax _math _backends _ragged _dense _head _api".split()  # noqa: SIM905
 
 
 def test_imports_point_one_way():
@@ -72,3 +72,32 @@ def test_imports_point_one_way():
             assert {other.split(".")[0] for other in graph[module]} <= set(allowed), module
     assert len(graph["_api.linear"]) > 3
     graphlib.TopologicalSorter(graph).prepare()  # Raises for a cycle.
+
+
+def test_only_the_back_ends_know_a_kernel_or_a_platform():
+    """`_jax/` builds and lowers kernels on their behalf."""
+    root = Path(jaxloss.__file__).parent
+    for_kernels = [f"_jax/{name}.py" for name in ("deferred", "inline", "mosaic", "target")]
+    private = ("_backends.hopper", "_jax.deferred", "_jax.mosaic", "on_one_gpu")
+    asks = {
+        "default_backend",
+        "platform",
+        "platform_dependent",
+        "device_kind",
+        "compute_capability",
+    }
+    asking = set()
+    for path in root.rglob("*.py"):
+        nodes, name = (
+            ast.walk(ast.parse(path.read_text("utf-8"))),
+            path.relative_to(root).as_posix(),
+        )
+        if asks & {node.attr for node in nodes if isinstance(node, ast.Attribute)}:
+            asking.add(name)
+        if not name.startswith("_backends/") and name not in for_kernels:
+            found = [x for x in imports(path) if any(part in x for part in (*private, "pallas"))]
+            assert not found, name
+        if name.startswith("_head/"):
+            assert not [x for x in imports(path) if "_backends.xla" in x], name
+    assert "_backends/base.py" in asking
+    assert {name for name in asking if not name.startswith("_backends/")} == {"demo/__main__.py"}

@@ -67,7 +67,7 @@ def test_the_cause_is_named(function, arrays, words):
 @pytest.mark.parametrize("function", ["linear_log_probs_at", "linear_top_k_distillation_loss"])
 def test_the_size_is_checked_before_the_ids_are_read(function, monkeypatch):
     """Broadcast arrays take no memory until something is computed from them."""
-    monkeypatch.setattr("jaxloss._api.slot_checks._labels", None)
+    monkeypatch.setattr("jaxloss._api.slot_checks._as_int32", None)
     hidden, ids = (np.broadcast_to(x, (2**30 + 1, 1)) for x in (f32(0), np.int32(0)))
     teacher = [hidden] * function.endswith("loss")
     with pytest.raises(ValueError, match=r"2\*\*30 tokens"):

@@ -7,7 +7,7 @@ from jax import Array
 from jaxloss._api.dense_checks import prepare
 from jaxloss._api.keywords import LogitKeywords
 from jaxloss._checks import ArrayInput, Scalar, errors_of
-from jaxloss._drivers.dense.one_pass import loss_on_logits
+from jaxloss._dense.one_pass import loss_on_logits
 from jaxloss._math.metrics import Metrics
 from jaxloss._sharding.axes import AxisName
 from jaxloss.typing import Implementation, Reduction

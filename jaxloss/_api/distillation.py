@@ -7,13 +7,18 @@ from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jaxloss import _checks as checks
-from jaxloss._api.linear_checks import check_teacher, prepare_head
-from jaxloss._api.slot_checks import check_teacher_log_probs, prepare_slots
+from jaxloss._api.linear_checks import (
+    Running,
+    check_head,
+    check_teacher,
+    prepare_head,
+)
+from jaxloss._api.slot_checks import prepare_slots, with_teacher
 from jaxloss._checks import ArrayInput, Scalar, errors_of
-from jaxloss._drivers.head.distillation import Distillation
-from jaxloss._drivers.head.picks import TopKDistillation
-from jaxloss._drivers.head.run import run_head
-from jaxloss._drivers.stages import public
+from jaxloss._head.call import run_head
+from jaxloss._head.distillation import Distillation
+from jaxloss._head.picks import TopKDistillation
+from jaxloss._math.stages import public
 from jaxloss._math.stats import Want
 from jaxloss._sharding.axes import AxisName, BatchAxes
 from jaxloss._sharding.layout import AnyMesh
@@ -87,26 +92,33 @@ def linear_distillation_loss(
     """
     with errors_of("linear_distillation_loss"):
         checks.one_of("divergence", divergence, get_args(Divergence))
-        arrays, inputs, head = prepare_head(
-            hidden,
-            weight,
+        head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
+        running = Running(
+            chunk_size,
+            schedule,
+            reduce_dtype,
+            mesh,
+            vocab_axis_name,
+            batch_axis_name,
+            implementation,
+        )
+        teacher = check_head(
+            teacher_hidden,
+            teacher_weight,
+            teacher_bias,
             None,
-            teacher=(teacher_hidden, teacher_weight, teacher_bias),
-            wants=Want.TEACHER,
+            layout,
+            precision,
+            preferred_element_type,
+            "teacher_",
+        )
+        inputs, settings = prepare_head(
+            head,
+            running,
+            teacher=teacher,
+            wants=Want.WHOLE_ROWS,
             beta=_beta_for(divergence, beta),
             mask=mask,
-            bias=bias,
-            adapter=adapter,
-            layout=layout,
-            chunk_size=chunk_size,
-            schedule=schedule,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            reduce_dtype=reduce_dtype,
-            mesh=mesh,
-            vocab_axis_name=vocab_axis_name,
-            batch_axis_name=batch_axis_name,
-            implementation=implementation,
             temperature=temperature,
             softcap=softcap,
             num_classes=num_classes,
@@ -114,8 +126,9 @@ def linear_distillation_loss(
             reduction=reduction,
             normalizer=normalizer,
         )
-        teacher = check_teacher(arrays, inputs.options, head, num_classes, teacher_softcap)
-    return public(*run_head(Distillation(divergence, teacher), arrays, inputs, head))
+        form = check_teacher(head, teacher, inputs, num_classes, teacher_softcap)
+    each, totals = run_head(Distillation(divergence, form), head, inputs, settings, teacher)
+    return public(each, *totals)
 
 
 def linear_top_k_distillation_loss(
@@ -187,26 +200,24 @@ def linear_top_k_distillation_loss(
                 f'tail="zero" takes only divergence="kl", got {divergence!r}; '
                 'pass tail="bucket" or tail="renormalize"'
             )
-        arrays, inputs, head = prepare_slots(
-            hidden,
-            weight,
+        head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
+        running = Running(
+            chunk_size,
+            schedule,
+            reduce_dtype,
+            mesh,
+            vocab_axis_name,
+            batch_axis_name,
+            implementation,
+        )
+        inputs, settings = prepare_slots(
+            head,
+            running,
+            "teacher_ids",
             teacher_ids,
-            name="teacher_ids",
+            ignore_index,
             beta=_beta_for(divergence, beta),
-            ignore_index=ignore_index,
             mask=mask,
-            bias=bias,
-            adapter=adapter,
-            layout=layout,
-            chunk_size=chunk_size,
-            schedule=schedule,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            reduce_dtype=reduce_dtype,
-            mesh=mesh,
-            vocab_axis_name=vocab_axis_name,
-            batch_axis_name=batch_axis_name,
-            implementation=implementation,
             temperature=temperature,
             softcap=softcap,
             num_classes=num_classes,
@@ -214,8 +225,6 @@ def linear_top_k_distillation_loss(
             reduction=reduction,
             normalizer=normalizer,
         )
-        teacher = check_teacher_log_probs(teacher_log_probs, arrays.ids, inputs, tail)
-    arrays = arrays._replace(teacher=teacher)
-    return public(
-        *run_head(TopKDistillation(divergence, tail, teacher.dtype), arrays, inputs, head)
-    )
+        inputs = with_teacher(head, inputs, teacher_log_probs, tail)
+    each, totals = run_head(TopKDistillation(divergence, tail), head, inputs, settings)
+    return public(each, *totals)

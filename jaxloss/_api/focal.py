@@ -7,7 +7,7 @@ from jax import Array
 from jaxloss._api.dense_checks import prepare
 from jaxloss._api.keywords import FocalKeywords
 from jaxloss._checks import ArrayInput, Scalar, errors_of, scalar
-from jaxloss._drivers.dense.one_pass import loss_on_logits
+from jaxloss._dense.one_pass import loss_on_logits
 from jaxloss._math.formula import Formula
 from jaxloss._math.metrics import Metrics
 from jaxloss._math.objectives import focal

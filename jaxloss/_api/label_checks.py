@@ -12,8 +12,8 @@ from jaxloss import _checks as checks
 from jaxloss._math.numerics import poison
 from jaxloss._math.options import Inputs
 from jaxloss._math.reduction import NEGATIVE
+from jaxloss._math.rows import is_ignored, is_out_of_range
 from jaxloss._math.slots import EMPTY
-from jaxloss._math.targets import is_ignored, is_out_of_range
 
 # The other reason why labels can exceed the classes, for a loss on logits and for the head.
 HIDDEN_AS_LOGITS = "if the input holds hidden states, call linear_cross_entropy with the weight"
@@ -184,14 +184,18 @@ def check_indices(labels: Any, masks: Masks, ignore_index: int | None, mistake: 
         )
 
 
-def known_rows(inputs: Inputs, batch: tuple[int, ...]) -> np.ndarray | None:
-    """Which rows of a call with class indices or no labels count, or None if that is traced."""
-    kept = True if inputs.mask is None else checks.concrete(inputs.mask)
-    labels = np.zeros(batch, int) if inputs.labels is None else checks.concrete(inputs.labels)
-    if kept is None or labels is None:
+def known_rows(inputs: Inputs, masks: Masks) -> np.ndarray | None:
+    """Which rows count, or None if that depends on traced values or on other devices."""
+    kept, given = masks.kept_rows(), inputs.slots[0] if inputs.slots else inputs.labels
+    if kept is None or given is None:
+        return None if kept is None else np.broadcast_to(kept, masks.batch)
+    if (values := checks.concrete(given)) is None:
         return None
-    ignore_index = None if inputs.labels is None else inputs.options.ignore_index
-    return (kept != 0) & ~is_ignored(labels.reshape(batch), ignore_index)
+    if inputs.slots:
+        return kept & (values != EMPTY).any(-1)
+    if checks.is_integer(values):
+        return kept & ~is_ignored(values.reshape(masks.batch), inputs.options.ignore_index)
+    return None if masks.is_shard else kept & (masks.without_absent(values) != 0).any(-1)
 
 
 def check_counts(labels: Any, masks: Masks) -> None:
@@ -212,24 +216,19 @@ def counts_as_floats(labels: Array, dtype: np.dtype) -> Array:
     return poison(floats := labels.astype(dtype), floats < 0)
 
 
-def check_denominator(
-    labels: Any, masks: Masks, weights: Any, class_weights: Any, ignore_index: int | None
-) -> None:
+def check_denominator(inputs: Inputs, masks: Masks) -> None:
     """Raises if a mean is known to divide by a negative weight. `canonicalise` checks the rest."""
-    if class_weights is not None and (table := checks.concrete(class_weights)) is not None:
+    table, weights = (
+        None if x is None else checks.concrete(x) for x in (inputs.class_weights, inputs.weights)
+    )
+    if table is not None and not masks.is_shard:
         check_not_negative("class_weights", table[: masks.classes], np.True_)
-    if weights is None or (weights := checks.concrete(weights)) is None or not (weights < 0).any():
-        return
-    kept = masks.kept_rows()
-    if kept is None or (labels is not None and (labels := checks.concrete(labels)) is None):
-        return
-    if labels is not None and checks.is_integer(labels):
-        kept = kept & ~is_ignored(labels.reshape(masks.batch), ignore_index)
-    elif labels is not None:
-        if masks.is_shard:
-            return
-        kept = kept & (masks.without_absent(labels) != 0).any(-1)
-    check_not_negative("weights", np.broadcast_to(weights, masks.batch), kept)
+    if (
+        weights is not None
+        and (weights < 0).any()
+        and (kept := known_rows(inputs, masks)) is not None
+    ):
+        check_not_negative("weights", np.broadcast_to(weights, masks.batch), kept)
 
 
 def check_not_negative(name: str, weights: np.ndarray, kept: Any) -> None:

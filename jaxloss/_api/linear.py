@@ -7,12 +7,12 @@ from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jaxloss._api.keywords import HeadKeywords, HeadLossKeywords
-from jaxloss._api.linear_checks import prepare_head
+from jaxloss._api.linear_checks import Running, check_head, check_labels, prepare_head
 from jaxloss._checks import ArrayInput, Scalar, errors_of
-from jaxloss._drivers.head import losses
-from jaxloss._drivers.head.run import run_head
-from jaxloss._drivers.stages import public
+from jaxloss._head import losses
+from jaxloss._head.call import run_head
 from jaxloss._math.metrics import Metrics
+from jaxloss._math.stages import public
 from jaxloss._sharding.axes import AxisName, BatchAxes
 from jaxloss._sharding.layout import AnyMesh
 from jaxloss.typing import Implementation, Reduction, Schedule, WeightLayout
@@ -127,22 +127,20 @@ def linear_cross_entropy(
         0.8620
     """
     with errors_of("linear_cross_entropy"):
-        request = prepare_head(
-            hidden,
-            weight,
-            labels,
-            bias=bias,
-            adapter=adapter,
-            layout=layout,
-            chunk_size=chunk_size,
-            schedule=schedule,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            reduce_dtype=reduce_dtype,
-            mesh=mesh,
-            vocab_axis_name=vocab_axis_name,
-            batch_axis_name=batch_axis_name,
-            implementation=implementation,
+        head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
+        running = Running(
+            chunk_size,
+            schedule,
+            reduce_dtype,
+            mesh,
+            vocab_axis_name,
+            batch_axis_name,
+            implementation,
+        )
+        inputs, settings = prepare_head(
+            head,
+            running,
+            labels=check_labels(labels, head.hidden),
             ignore_index=ignore_index,
             mask=mask,
             weights=weights,
@@ -156,7 +154,7 @@ def linear_cross_entropy(
             normalizer=normalizer,
             return_metrics=return_metrics,
         )
-    (each, _), totals = run_head(losses.cross_entropy, *request)
+    (each, _), totals = run_head(losses.cross_entropy, head, inputs, settings)
     return public(each, *totals)
 
 
@@ -227,23 +225,21 @@ def linear_log_probs(
         -1.0986 1.0986
     """
     with errors_of("linear_log_probs"):
-        request = prepare_head(
-            hidden,
-            weight,
-            labels,
+        head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
+        running = Running(
+            chunk_size,
+            schedule,
+            reduce_dtype,
+            mesh,
+            vocab_axis_name,
+            batch_axis_name,
+            implementation,
+        )
+        inputs, settings = prepare_head(
+            head,
+            running,
+            labels=check_labels(labels, head.hidden),
             reduction="none",
-            bias=bias,
-            adapter=adapter,
-            layout=layout,
-            chunk_size=chunk_size,
-            schedule=schedule,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            reduce_dtype=reduce_dtype,
-            mesh=mesh,
-            vocab_axis_name=vocab_axis_name,
-            batch_axis_name=batch_axis_name,
-            implementation=implementation,
             ignore_index=ignore_index,
             mask=mask,
             temperature=temperature,
@@ -251,4 +247,4 @@ def linear_log_probs(
             num_classes=num_classes,
             return_entropy=return_entropy,
         )
-    return public(*run_head(losses.log_probs, *request)[0])
+    return public(*run_head(losses.log_probs, head, inputs, settings)[0])

@@ -2,26 +2,28 @@
 
 import dataclasses
 import math
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.lax import PrecisionLike
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from jaxloss import _checks as checks
-from jaxloss._api.dense_checks import check_rows, check_softcap, prepare
-from jaxloss._api.label_checks import known_rows, shift_hint
-from jaxloss._backends.choice import head_kernel_cannot
-from jaxloss._checks import ArrayInput, Scalar
-from jaxloss._drivers.head.placement import Named, choose_placement
-from jaxloss._drivers.head.run import Arrays, HeadPlan
+from jaxloss._api import label_checks, option_checks
+from jaxloss._api.label_checks import Masks
+from jaxloss._backends.choice import check_named
+from jaxloss._checks import ArrayInput
+from jaxloss._head.call import Settings
+from jaxloss._head.placement import Named, choose_placement
 from jaxloss._jax.mapped import mapping_of
+from jaxloss._math.head import Head, Matmuls
 from jaxloss._math.numerics import compute_type
-from jaxloss._math.options import Inputs, Options
-from jaxloss._math.product import Matmuls
-from jaxloss._math.stats import Form, Want, is_steep
+from jaxloss._math.options import Inputs
+from jaxloss._math.stats import Form, may_magnify_ties
 from jaxloss._sharding.axes import (
     AxisName,
     BatchAxes,
@@ -31,83 +33,113 @@ from jaxloss._sharding.axes import (
     without_reductions,
 )
 from jaxloss._sharding.layout import AnyMesh, Layout, check_mesh, mesh_axes, mesh_of
-from jaxloss.typing import Schedule
+from jaxloss.typing import Implementation, Schedule, WeightLayout
 
 _LAYOUTS = {"vh": 0, "hv": 1}
-_UNLABELLED = Want.TEACHER | Want.TOP_K | Want.ARGMAX  # As a caller `wants` them.
 _HALF_TYPES = ("bfloat16", "float16")
 
 
-def prepare_head(
+class Running(NamedTuple):
+    """The keywords that say how the head is to run, as the caller gave them."""
+
+    chunk_size: int | None
+    schedule: Schedule | None
+    reduce_dtype: DTypeLike | None
+    mesh: AnyMesh | None
+    vocab_axis_name: AxisName
+    batch_axis_name: BatchAxes
+    implementation: Implementation | None
+
+
+def check_head(
     hidden: ArrayInput,
     weight: ArrayInput,
-    labels: ArrayInput | None,
-    *,
-    teacher: tuple[ArrayInput, ArrayInput, ArrayInput | None] | None = None,
-    layout: str | None = None,
-    chunk_size: int | None = None,
-    schedule: str | None = None,
-    precision: Any = None,
-    preferred_element_type: Any = None,
-    reduce_dtype: Any = None,
-    mesh: AnyMesh | None = None,
-    vocab_axis_name: AxisName = None,
-    batch_axis_name: BatchAxes = None,
-    bias: ArrayInput | None = None,
-    adapter: Any = None,
-    temperature: Scalar | None = None,
-    wants: Want = Want(0),  # noqa: B008
-    **options: Any,
-) -> tuple[Arrays, Inputs, HeadPlan]:
-    """`teacher` is its hidden states, weight and bias. `wants` adds to what the options imply."""
+    bias: ArrayInput | None,
+    adapter: tuple[ArrayInput, ArrayInput] | None,
+    layout: WeightLayout | None,
+    precision: PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    prefix: str = "",
+) -> Head:
+    """`prefix` is that of the arguments' names."""
     checks.one_of("layout", layout, (None, *_LAYOUTS))
-    checks.one_of("schedule", schedule, (None, *get_args(Schedule)))
+    hidden = checks.float_array(f"{prefix}hidden", hidden)
+    checks.check_size("tokens", math.prod(hidden.shape[:-1]))
+    weight = checks.float_array(f"{prefix}weight", weight)
+    axis = _class_axis(prefix, hidden, weight, layout)
+    width = weight.shape[axis]
+    if bias is not None and (bias := checks.float_array(f"{prefix}bias", bias)).shape != (width,):
+        raise ValueError(
+            f"{prefix}bias must have shape ({width},) for {prefix}weight {weight.shape}, "
+            f"got {bias.shape}"
+        )
+    pair = None if adapter is None else _check_adapter(adapter, hidden.shape[-1], width)
+    matmuls = _matmuls(axis, (hidden, weight, *(pair or ())), precision, preferred_element_type)
+    return jax.tree.map(without_reductions, Head(hidden, weight, bias, pair, matmuls))
+
+
+def prepare_head(
+    head: Head,
+    running: Running,
+    *,
+    labels: Any = None,
+    slots: tuple[Any, ...] = (),
+    teacher: Head | None = None,
+    temperature: ArrayInput | None = None,
+    **keywords: Any,
+) -> tuple[Inputs, Settings]:
+    """The other arguments of `run_head`. Any `labels` come from `check_labels`.
+
+    The `keywords` are those of `check_arguments`.
+    """
+    chunk_size, hidden, heads = running.chunk_size, head.hidden, (head, teacher)
+    checks.one_of("schedule", running.schedule, (None, *get_args(Schedule)))
     if chunk_size is not None and (chunk_size := checks.static_int("chunk_size", chunk_size)) < 1:
         raise ValueError(f"chunk_size counts tokens and must be positive, got {chunk_size}")
-    heads = {"": (hidden, weight, bias)} | ({} if teacher is None else {"teacher_": teacher})
-    checked = [_check_head(prefix, *arrays, layout) for prefix, arrays in heads.items()]
-    hiddens, weights, biases, axes = zip(*checked, strict=True)
-    hidden, weight, axis = hiddens[0], weights[0], axes[0]
-    width = weight.shape[axis]
-    adapter = None if adapter is None else _check_adapter(adapter, hidden.shape[-1], width)
-    operands = (hidden, weight, *(adapter or ())), *zip(hiddens[1:], weights[1:], strict=True)
-    matmuls = tuple(
-        _matmuls(*pair, precision, preferred_element_type)
-        for pair in zip(axes, operands, strict=True)
+    operands = [(x.hidden, x.weight) for x in heads if x]
+    mesh, named, bound_names = _check_names(running, operands, hidden.ndim - 1)
+    by_token = temperature is not None and checks.as_array("temperature", temperature).ndim
+    keywords |= bound_names | {"implementation": running.implementation}
+    keywords |= {} if by_token else {"temperature": temperature}
+    inputs = option_checks.check_arguments(
+        "logits", hidden, hidden.ndim - 1, head.classes, **keywords
     )
+    inputs, masks = inputs._replace(slots=slots), masks_of(head, inputs)
+    if labels is not None:
+        inputs = option_checks.with_indices(inputs, labels, masks, label_checks.LOGITS_AS_HIDDEN)
+    inputs = option_checks.completed(inputs, masks, head.weight)
+    if by_token:
+        each, form = _check_temperatures(temperature, inputs, masks), inputs.options.form
+        options = inputs.options.replace(form=_with_cap(form, form.softcap, each))
+        inputs = inputs._replace(temperature=each, options=options)
+    check_named(inputs.options, tuple(x.matmuls for x in heads if x))
 
-    if labels is not None or not wants & _UNLABELLED:
-        labels = _check_labels(labels, hidden)
-    by_token = None
-    if temperature is not None and checks.as_array("temperature", temperature).ndim:
-        by_token, temperature = temperature, None
-    names: Any = {"vocab_axis_name": vocab_axis_name, "batch_axis_name": batch_axis_name}
-    mesh, named, names = _check_names(mesh, (hiddens, weights), hidden.ndim - 1, **names)
-    options |= {"temperature": temperature, "wants": wants, "head": (weight, width)}
-    inputs = prepare("logits", hidden, labels, axis=-1, **names, **options)
-    if by_token is not None:
-        by_token = _check_temperatures(by_token, inputs, hidden.shape[:-1])
-        form = _with_cap(inputs.options.form, inputs.options.form.softcap, by_token)
-        inputs = inputs._replace(options=inputs.options.replace(form=form))
-
-    cannot = head_kernel_cannot(inputs.options, matmuls, precision)
-    arrays = jax.tree.map(without_reductions, Arrays(hiddens, weights, biases, adapter, by_token))
-    if mesh is None and (mesh := mesh_of((arrays, inputs))).empty:
+    if mesh is None and (mesh := mesh_of((heads, inputs))).empty:
         mesh = jax.sharding.get_abstract_mesh()
     placement, bound = None, inputs.options.vocab_axes + inputs.options.batch_axes
     # In a `shard_map` of ours, a sum over the named axis of a `vmap` would raise, or miss examples.
     if not mesh.empty and not (bound and not mesh.manual_axes):
-        mapping = mapping_of(hidden, weight, mesh)
-        placement = choose_placement(mesh, hidden, weight, axis, named, mapping)
-    reduce_dtype = _float_type("reduce_dtype", reduce_dtype)
-    return arrays, inputs, HeadPlan(matmuls, chunk_size, schedule, placement, cannot, reduce_dtype)
+        mapping = mapping_of(hidden, head.weight, mesh)
+        placement = choose_placement(
+            mesh, hidden, head.weight, head.matmuls.class_axis, named, mapping
+        )
+    settings = Settings(
+        chunk_size, running.schedule, placement, _float_type("reduce_dtype", running.reduce_dtype)
+    )
+    return inputs, settings
+
+
+def masks_of(head: Head, inputs: Inputs) -> Masks:
+    return option_checks.masks_of(inputs, (*head.hidden.shape[:-1], head.classes))
 
 
 def _check_names(
-    mesh: AnyMesh | None, arrays: Any, rank: int, vocab_axis_name: AxisName, batch_axis_name: Any
+    running: Running, arrays: Any, rank: int
 ) -> tuple[AnyMesh | None, Named, dict[str, AxisName]]:
     """The mesh and what the names say of it, or the names if a `shard_map` or `vmap` binds them."""
+    mesh, vocab_axis_name = running.mesh, running.vocab_axis_name
     layout: Layout = ()
+    batch_axis_name: Any = running.batch_axis_name
     if isinstance(batch_axis_name, PartitionSpec):
         layout = tuple(axis_names("batch_axis_name", axes) for axes in batch_axis_name)
         if any(layout[rank:]):
@@ -137,7 +169,7 @@ def _float_type(name: str, given: Any) -> np.dtype | None:
     return dtype
 
 
-def _check_labels(labels: ArrayInput, hidden: Any) -> Any:
+def check_labels(labels: ArrayInput, hidden: Any) -> Any:
     array, batch = checks.as_array("labels", labels), hidden.shape[:-1]
     if not checks.is_integer(array) and array.size:
         raise TypeError(
@@ -147,7 +179,7 @@ def _check_labels(labels: ArrayInput, hidden: Any) -> Any:
     if array.shape not in (batch, (*batch, 1)):
         raise ValueError(
             f"labels {array.shape} must have shape {batch}, one for each token of hidden "
-            f"{hidden.shape}; labels never broadcast{shift_hint(array.shape, batch)}"
+            f"{hidden.shape}; labels never broadcast{label_checks.shift_hint(array.shape, batch)}"
         )
     return array if array.size else np.zeros(batch, np.int32)
 
@@ -157,14 +189,14 @@ def check_by_token(name: str, value: ArrayInput, batch: tuple[int, ...]) -> Any:
     array = checks.as_array(name, value)
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real, got {array.dtype}")
-    return without_reductions(check_rows(name, array, batch, len(batch)))
+    return without_reductions(option_checks.check_rows(name, array, batch, len(batch)))
 
 
-def _check_temperatures(temperature: ArrayInput, inputs: Inputs, batch: tuple[int, ...]) -> Any:
-    array = check_by_token("temperature", temperature, batch)
+def _check_temperatures(temperature: ArrayInput, inputs: Inputs, masks: Masks) -> Any:
+    array = check_by_token("temperature", temperature, batch := masks.batch)
     if array.dtype == bool:
         raise TypeError("temperature must be a real number, got bool")
-    known, kept = checks.concrete(array), known_rows(inputs, batch)
+    known, kept = checks.concrete(array), label_checks.known_rows(inputs, masks)
     wanted, allowed = checks.SCALAR_RANGES["temperature"]
     if (
         known is not None
@@ -178,7 +210,9 @@ def _check_temperatures(temperature: ArrayInput, inputs: Inputs, batch: tuple[in
 
 
 def _with_cap(form: Form, softcap: float | None, temperature: Any) -> Form:
-    return dataclasses.replace(form, softcap=softcap, steep=is_steep(softcap, temperature))
+    return dataclasses.replace(
+        form, softcap=softcap, needs_tanh_tie_fix=may_magnify_ties(softcap, temperature)
+    )
 
 
 def _check_adapter(adapter: Any, features: int, width: int) -> tuple[Any, Any] | None:
@@ -193,19 +227,7 @@ def _check_adapter(adapter: Any, features: int, width: int) -> tuple[Any, Any] |
     return (a, b) if rank else None
 
 
-def check_hidden(name: str, value: ArrayInput) -> Any:
-    """Call it before any work on an array that has a value for each token."""
-    hidden = checks.float_array(name, value)
-    checks.check_size("tokens", math.prod(hidden.shape[:-1]))
-    return hidden
-
-
-def _check_head(
-    prefix: str, hidden: Any, weight: Any, bias: Any, layout: str | None
-) -> tuple[Any, Any, Any, int]:
-    """The three arrays, and the weight's class axis."""
-    hidden = check_hidden(f"{prefix}hidden", hidden)
-    weight = checks.float_array(f"{prefix}weight", weight)
+def _class_axis(prefix: str, hidden: Any, weight: Any, layout: WeightLayout | None) -> int:
     features = hidden.shape[-1]
     fits = [
         n for n, at in _LAYOUTS.items() if weight.ndim == 2 and weight.shape[1 - at] == features
@@ -223,19 +245,14 @@ def _check_head(
             f"{prefix}weight {weight.shape} must be {wanted[layout]}, where {prefix}hidden "
             f"{hidden.shape} has H = {features}{hint}"
         )
-    if (width := weight.shape[_LAYOUTS[layout or fits[0]]]) == 0:
+    if weight.shape[_LAYOUTS[layout or fits[0]]] == 0:
         raise ValueError(f"{prefix}weight {weight.shape} has no classes")
     if layout is None and len(fits) == 2:
         raise ValueError(
             f'{prefix}weight {weight.shape} is square; pass layout="hv" for a Dense kernel or '
             'layout="vh" for an embedding table'
         )
-    if bias is not None and (bias := checks.float_array(f"{prefix}bias", bias)).shape != (width,):
-        raise ValueError(
-            f"{prefix}bias must have shape ({width},) for {prefix}weight {weight.shape}, "
-            f"got {bias.shape}"
-        )
-    return hidden, weight, bias, _LAYOUTS[layout or fits[0]]
+    return _LAYOUTS[layout or fits[0]]
 
 
 def _matmuls(axis: int, operands: tuple[Any, ...], precision: Any, logits_type: Any) -> Matmuls:
@@ -247,10 +264,17 @@ def _matmuls(axis: int, operands: tuple[Any, ...], precision: Any, logits_type: 
         dtype = jnp.result_type(*types)
     result = _float_type("preferred_element_type", logits_type)
     result = compute_type(dtype) if result is None else result
-    if precision is None:
+    if ambient := precision is None:
         precision = jax.default_matmul_precision.value or "default"
     precision = tuple(precision) if isinstance(precision, list) else precision
-    return Matmuls(axis, dtype, result, precision)
+    return Matmuls(
+        axis,
+        dtype,
+        result,
+        np.promote_types(compute_type(dtype), compute_type(result)),
+        precision,
+        ambient,
+    )
 
 
 def _is_above_default(precision: Any) -> bool:
@@ -263,25 +287,26 @@ def _is_above_default(precision: Any) -> bool:
 
 
 def check_teacher(
-    arrays: Arrays, options: Options, head: HeadPlan, num_classes: int | None, softcap: Any
+    head: Head, teacher: Head, inputs: Inputs, num_classes: int | None, softcap: float | None
 ) -> Form:
     """Returns the form of the teacher's logits, whose `softcap` is the student's if it is None."""
-    student, teacher = arrays.hidden
-    if student.shape[:-1] != teacher.shape[:-1]:
+    if head.hidden.shape[:-1] != teacher.hidden.shape[:-1]:
         raise ValueError(
-            f"teacher_hidden {teacher.shape} and hidden {student.shape} must hold the same "
-            "tokens: only their last dimensions may differ"
+            f"teacher_hidden {teacher.hidden.shape} and hidden {head.hidden.shape} must hold the "
+            "same tokens: only their last dimensions may differ"
         )
-    ours, theirs = (
-        w.shape[matmul.class_axis] for w, matmul in zip(arrays.weight, head.matmuls, strict=True)
-    )
+    options = inputs.options
     padded_apart = num_classes is not None and bound_size(options.vocab_axes) == 1
-    if theirs != ours and not (padded_apart and theirs >= options.classes):
+    if teacher.classes != head.classes and not (
+        padded_apart and teacher.classes >= options.classes
+    ):
         raise ValueError(
-            f"teacher_weight has {theirs} classes and weight has {ours}; if they differ only in "
-            "padding, pass the real count as num_classes (outside a shard_map)"
+            f"teacher_weight has {teacher.classes} classes and weight has {head.classes}; if they "
+            "differ only in padding, pass the real count as num_classes (outside a shard_map)"
         )
     if softcap is None:
         return options.form
-    temperature = options.temperature if arrays.temperature is None else arrays.temperature
-    return _with_cap(options.form, check_softcap("teacher_softcap", softcap), temperature)
+    temperature = options.temperature if inputs.temperature is None else inputs.temperature
+    return _with_cap(
+        options.form, option_checks.check_softcap("teacher_softcap", softcap), temperature
+    )

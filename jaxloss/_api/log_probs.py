@@ -7,7 +7,7 @@ from jax import Array
 from jaxloss._api.dense_checks import prepare
 from jaxloss._api.keywords import LogProbKeywords
 from jaxloss._checks import ArrayInput, Scalar, errors_of
-from jaxloss._drivers.dense.loss import dense_log_probs
+from jaxloss._dense.loss import dense_log_probs
 from jaxloss._sharding.axes import AxisName
 from jaxloss.typing import Implementation
 

@@ -18,7 +18,7 @@ from jaxloss._sharding.axes import (
     check_split,
     without_reductions,
 )
-from jaxloss.typing import PortableImplementation
+from jaxloss.typing import Implementation, PortableImplementation
 
 
 def check_entries(name: str, value: ArrayInput, batch_axis_name: AxisName) -> tuple[Any, Axes]:
@@ -79,7 +79,7 @@ def check_spans(name: str, table: np.ndarray, size: int) -> None:
     )
 
 
-def wants_autodiff(implementation: str | None) -> bool:
+def wants_autodiff(implementation: Implementation | None) -> bool:
     checks.one_of("implementation", implementation, (None, *get_args(PortableImplementation)))
     return implementation == "autodiff"
 

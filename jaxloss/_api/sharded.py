@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from jaxloss._api.dense_checks import prepare
 from jaxloss._api.keywords import LogitKeywords
 from jaxloss._checks import ArrayInput, Scalar, errors_of
-from jaxloss._drivers.dense.loss import dense_loss
+from jaxloss._dense.loss import dense_loss
 from jaxloss._math.metrics import Metrics
 from jaxloss._sharding.axes import Axes, AxisName, check_disjoint
 from jaxloss._sharding.layout import (
@@ -17,8 +17,8 @@ from jaxloss._sharding.layout import (
     axes_of,
     check_mesh,
     count_shards,
+    explicit_spec,
     mesh_axes,
-    shown_layout,
 )
 from jaxloss.typing import Implementation, Reduction
 
@@ -160,7 +160,7 @@ def _choose_layout(
     vocab_axes = mesh_axes("vocab_axis_name", vocab_axis_name, mesh)
     batch_axes = mesh_axes("batch_axis_name", batch_axis_name, mesh)
     check_disjoint(vocab_axes, batch_axes)
-    shown = shown_layout(logits)
+    shown = explicit_spec(logits)
     taken = sum(shown, ())
 
     def extended(dimension: int, named: Axes) -> Axes:

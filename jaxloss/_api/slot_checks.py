@@ -9,28 +9,28 @@ import numpy as np
 
 from jaxloss import _checks as checks
 from jaxloss._api import label_checks
-from jaxloss._api.linear_checks import check_hidden, prepare_head
+from jaxloss._api.linear_checks import Running, masks_of, prepare_head
 from jaxloss._checks import ArrayInput
-from jaxloss._drivers.head.run import Arrays, HeadPlan
+from jaxloss._head.call import Settings
+from jaxloss._math.head import Head
 from jaxloss._math.options import Inputs
 from jaxloss._math.outcomes import EXCESS, MOST_EXCESS
 from jaxloss._math.slots import EMPTY, REPEATED
 from jaxloss._math.stats import Want
-from jaxloss._math.targets import is_ignored
 from jaxloss._sharding.axes import without_reductions
+from jaxloss.typing import Tail
 
 
 def prepare_slots(
-    hidden: ArrayInput,
-    weight: ArrayInput,
-    ids: ArrayInput,
-    *,
+    head: Head,
+    running: Running,
     name: str,
+    ids: ArrayInput,
     ignore_index: int | None,
-    **options: Any,
-) -> tuple[Arrays, Inputs, HeadPlan]:
-    """`prepare_head` for the `ids` called `name`. The labels say only which tokens have any."""
-    hidden, ids = check_hidden("hidden", hidden), checks.as_array(name, ids)
+    **keywords: Any,
+) -> tuple[Inputs, Settings]:
+    """`prepare_head` for the `ids` called `name`."""
+    hidden, ids = head.hidden, checks.as_array(name, ids)
     if not checks.is_integer(ids):
         raise TypeError(
             f"{name} must be integers, got {ids.dtype}; "
@@ -47,48 +47,38 @@ def prepare_slots(
         raise ValueError(f"{name} {ids.shape} must have at least one slot for each token")
     if ignore_index is not None:
         ignore_index = checks.static_int("ignore_index", ignore_index)
-    labels = _on_host_or_device(_labels, ids, ignore_index)
-    arrays, inputs, head = prepare_head(
-        hidden, weight, labels, ignore_index=EMPTY, wants=Want.PICKS, **options
-    )
-    classes, kept = inputs.options.classes, label_checks.known_rows(inputs, ids.shape[:-1])
-    if kept is not None:
+    slots = (_as_int32(ids, ignore_index),)
+    inputs, settings = prepare_head(head, running, slots=slots, wants=Want.WHOLE_ROWS, **keywords)
+    if (kept := label_checks.known_rows(inputs, masks_of(head, inputs))) is not None:
+        classes, mistake = inputs.options.classes, label_checks.LOGITS_AS_HIDDEN
         label_checks.check_label_range(
-            ids,
-            kept[..., None],
-            ids.shape,
-            ignore_index,
-            classes,
-            label_checks.LOGITS_AS_HIDDEN,
-            name,
+            ids, kept[..., None], ids.shape, ignore_index, classes, mistake, name
         )
-    ids = without_reductions(_on_host_or_device(label_checks.as_int32, ids, ignore_index, classes))
-    return arrays._replace(ids=ids), inputs, head
+    return inputs, settings
 
 
-def _on_host_or_device(function: Any, ids: Any, *static: Any) -> Any:
+def _as_int32(ids: Any, ignore_index: int | None) -> Any:
     """Ids that are known stay known under a caller's `jit`, and host integers are not wrapped."""
+    arguments = ids, ignore_index, checks.MOST_ALONG_AXIS
     if isinstance(ids, np.ndarray):
-        return function(np, ids, *static)
+        return label_checks.as_int32(np, *arguments)
     # `ensure_compile_time_eval` would copy constants to the device, which a transfer guard forbids.
     with contextlib.nullcontext() if isinstance(ids, jax.core.Tracer) else jax.core.eval_context():
-        return jax.jit(function, static_argnums=(0, *range(2, 2 + len(static))))(jnp, ids, *static)
+        return jax.jit(label_checks.as_int32, static_argnums=(0, 2, 3))(jnp, *arguments)
 
 
-def _labels(xp: Any, ids: Any, ignore_index: int | None) -> Any:
-    return xp.where(is_ignored(ids, ignore_index).all(-1), EMPTY, 0).astype(np.int32)
-
-
-def check_teacher_log_probs(log_probs: ArrayInput, ids: Any, inputs: Inputs, tail: str) -> Any:
-    """`ids` come from `prepare_slots`. `TopKDistillation` checks the same of traced values."""
+def with_teacher(head: Head, inputs: Inputs, log_probs: ArrayInput, tail: Tail) -> Inputs:
+    """Adds the teacher's log-probabilities. `TopKDistillation` checks the same of traced values."""
+    (ids,) = inputs.slots
     log_probs = checks.float_array("teacher_log_probs", log_probs)
     if log_probs.shape != ids.shape:
         raise ValueError(
             f"teacher_log_probs {log_probs.shape} and teacher_ids {ids.shape} must have one shape"
         )
-    known, kept = checks.concrete(ids), label_checks.known_rows(inputs, ids.shape[:-1])
+    inputs = inputs._replace(slots=(ids, without_reductions(log_probs)))
+    known, kept = checks.concrete(ids), label_checks.known_rows(inputs, masks_of(head, inputs))
     if known is None or kept is None:
-        return without_reductions(log_probs)
+        return inputs
     ordered = np.sort(known, -1)
     repeats = (ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] != EMPTY)
     if (bad := kept & repeats.any(-1)).any():
@@ -101,4 +91,4 @@ def check_teacher_log_probs(log_probs: ArrayInput, ids: Any, inputs: Inputs, tai
         if (bad := mass > 1 + MOST_EXCESS).any():
             position = checks.first_position(bad)
             raise ValueError(f"{EXCESS} (they sum to {mass[position]:.3g} in token {position})")
-    return without_reductions(log_probs)
+    return inputs

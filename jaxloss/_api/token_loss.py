@@ -11,9 +11,15 @@ from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jaxloss._api.keywords import TokenLossKeywords
-from jaxloss._api.linear_checks import check_by_token, prepare_head
+from jaxloss._api.linear_checks import (
+    Running,
+    check_by_token,
+    check_head,
+    check_labels,
+    prepare_head,
+)
 from jaxloss._checks import ArrayInput, Scalar, errors_of
-from jaxloss._drivers.head.token_loss import run_token_loss
+from jaxloss._head.token_loss import run_token_loss
 from jaxloss._jax.closure import trace_on_scalars
 from jaxloss._math.numerics import at_least
 from jaxloss._math.stats import Want
@@ -117,25 +123,23 @@ def linear_token_loss(
         if not callable(token_loss):
             got = type(token_loss).__name__
             raise TypeError(f"the first argument, token_loss, must be a function; got {got}")
-        arrays, inputs, head = prepare_head(
-            hidden,
-            weight,
-            labels,
+        head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
+        running = Running(
+            chunk_size,
+            schedule,
+            reduce_dtype,
+            mesh,
+            vocab_axis_name,
+            batch_axis_name,
+            implementation,
+        )
+        inputs, settings = prepare_head(
+            head,
+            running,
+            labels=check_labels(labels, head.hidden),
             wants=Want.FORMULA | (Want.ENTROPY if with_entropy else Want(0)),
             ignore_index=ignore_index,
             mask=mask,
-            bias=bias,
-            adapter=adapter,
-            layout=layout,
-            chunk_size=chunk_size,
-            schedule=schedule,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            reduce_dtype=reduce_dtype,
-            mesh=mesh,
-            vocab_axis_name=vocab_axis_name,
-            batch_axis_name=batch_axis_name,
-            implementation=implementation,
             temperature=temperature,
             softcap=softcap,
             num_classes=num_classes,
@@ -143,7 +147,7 @@ def linear_token_loss(
             reduction=reduction,
             normalizer=normalizer,
         )
-        batch, dtype = inputs.values.shape[:-1], head.matmuls[0].compute_dtype
+        batch, dtype = head.hidden.shape[:-1], head.dtype
         arguments = [
             check_by_token(f"token_args[{i}]", x, batch)
             for i, x in enumerate(token_args)
@@ -154,9 +158,9 @@ def linear_token_loss(
         types = [dtype] * (2 if with_entropy else 1) + [at_least(x.dtype, dtype) for x in arguments]
         checked = _checked(token_loss, pattern, dtype)
         mesh = jax.sharding.get_abstract_mesh()
-        traced = trace_on_scalars(checked, types, mesh_of((arrays, inputs)) if mesh.empty else mesh)
+        traced = trace_on_scalars(checked, types, mesh_of((head, inputs)) if mesh.empty else mesh)
     inputs = inputs._replace(arguments=tuple(arguments))
-    loss, log_probs = run_token_loss(checked, traced, arrays, inputs, head)
+    loss, log_probs = run_token_loss(checked, traced, head, inputs, settings)
     return (loss, log_probs) if return_log_probs else loss
 
 

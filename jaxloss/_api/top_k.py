@@ -8,12 +8,12 @@ from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jaxloss import _checks as checks
-from jaxloss._api.linear_checks import prepare_head
+from jaxloss._api.linear_checks import Running, check_head, prepare_head
 from jaxloss._api.slot_checks import prepare_slots
 from jaxloss._checks import ArrayInput, errors_of
-from jaxloss._drivers.head import picks
-from jaxloss._drivers.head.run import run_head
-from jaxloss._drivers.head.top_k import TopK
+from jaxloss._head import picks
+from jaxloss._head.call import run_head
+from jaxloss._head.top_k import TopK
 from jaxloss._math.stats import Want
 from jaxloss._sharding.axes import AxisName, BatchAxes
 from jaxloss._sharding.layout import AnyMesh
@@ -65,31 +65,29 @@ def linear_log_probs_at(
         -0.4076 -2.4076 0.0000
     """
     with errors_of("linear_log_probs_at"):
-        arrays, inputs, head = prepare_slots(
-            hidden,
-            weight,
+        head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
+        running = Running(
+            chunk_size,
+            schedule,
+            reduce_dtype,
+            mesh,
+            vocab_axis_name,
+            batch_axis_name,
+            implementation,
+        )
+        inputs, settings = prepare_slots(
+            head,
+            running,
+            "ids",
             ids,
-            name="ids",
+            ignore_index,
             reduction="none",
-            ignore_index=ignore_index,
             mask=mask,
-            bias=bias,
-            adapter=adapter,
-            layout=layout,
-            chunk_size=chunk_size,
-            schedule=schedule,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            reduce_dtype=reduce_dtype,
-            mesh=mesh,
-            vocab_axis_name=vocab_axis_name,
-            batch_axis_name=batch_axis_name,
-            implementation=implementation,
             temperature=temperature,
             softcap=softcap,
             num_classes=num_classes,
         )
-    return run_head(picks.log_probs_at, arrays, inputs, dataclasses.replace(head, several=True))[0]
+    return run_head(picks.log_probs_at, head, inputs, settings)[0]
 
 
 def linear_top_k(
@@ -140,25 +138,22 @@ def linear_top_k(
     """
     with errors_of("linear_top_k"):
         k = checks.static_int("k", k)
-        arrays, inputs, head = prepare_head(
-            hidden,
-            weight,
-            None,
-            wants=Want.ARGMAX if k == 1 else Want.TOP_K,
+        head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
+        running = Running(
+            chunk_size,
+            schedule,
+            reduce_dtype,
+            mesh,
+            vocab_axis_name,
+            batch_axis_name,
+            implementation,
+        )
+        inputs, settings = prepare_head(
+            head,
+            running,
+            wants=Want.ARGMAX if k == 1 else Want.WHOLE_ROWS,
             reduction="none",
             mask=mask,
-            bias=bias,
-            adapter=adapter,
-            layout=layout,
-            chunk_size=chunk_size,
-            schedule=schedule,
-            precision=precision,
-            preferred_element_type=preferred_element_type,
-            reduce_dtype=reduce_dtype,
-            mesh=mesh,
-            vocab_axis_name=vocab_axis_name,
-            batch_axis_name=batch_axis_name,
-            implementation=implementation,
             temperature=temperature,
             softcap=softcap,
             num_classes=num_classes,
@@ -167,8 +162,8 @@ def linear_top_k(
             raise ValueError(
                 f"k must lie between 1 and the {inputs.options.classes} classes, got {k}"
             )
-    head = dataclasses.replace(head, schedule="lean", several=True)
-    return run_head(TopK(k), *jax.tree.map(_frozen, (arrays, inputs)), head)[0]
+    settings = dataclasses.replace(settings, schedule="lean")
+    return run_head(TopK(k), *jax.tree.map(_frozen, (head, inputs)), settings)[0]
 
 
 def _frozen(x: ArrayInput) -> ArrayInput:

@@ -27,6 +27,16 @@ def report(line: str) -> None:
         lines.append(line)
 
 
+def report_choice(
+    what: str, x: Any, chosen: str, declined: dict[str, str], details: str = ""
+) -> None:
+    """`declined` holds the reason of each back end that was tried before the `chosen` one."""
+    reasons = "".join(f'; "{name}" declined, since it {why}' for name, why in declined.items())
+    report(
+        f'{what} {x.dtype}[{", ".join(map(str, x.shape))}]: back end "{chosen}"{details}{reasons}'
+    )
+
+
 def reporting_jit(
     *static: str, inline: Any = False
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

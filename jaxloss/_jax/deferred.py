@@ -22,11 +22,11 @@ from jaxloss._jax.target import count_devices
 from jaxloss._sharding.layout import (
     Layout,
     axes_of,
-    hidden_shards,
+    count_shards,
+    explicit_spec,
     mesh_of,
     on_mesh,
     place,
-    shown_layout,
     spec_for,
 )
 
@@ -169,7 +169,7 @@ def _interpreted(spec: _Spec, *operands: Array) -> list[Array]:
 def _on_shards(run: Callable[..., list[Array]], *operands: Array, spec: _Spec) -> list[Array]:
     if operands[0].size == 0:  # A `vmap` over an empty axis.
         return _blanks(*operands, spec=spec)
-    mesh, layout = mesh_of(operands), spec.rows or shown_layout(operands[0])
+    mesh, layout = mesh_of(operands), spec.rows or explicit_spec(operands[0])
     if not (manual := mesh.axis_names if spec.rows else axes_of(mesh, AxisType.Explicit)):
         return run(spec, *operands)
     with on_mesh(mesh):
@@ -201,7 +201,9 @@ def _elsewhere(context: Any, *operands: Any, spec: _Spec, declined: bool) -> Any
 def _settle(context: Any, *operands: Any, spec: _Spec) -> Any:
     declined, mesh = False, context.avals_in[0].sharding.mesh
     rows: Layout = ()
-    split = count_devices(context) > 1 if mesh.empty else hidden_shards(mesh) > 1
+    split = (
+        count_devices(context) if mesh.empty else count_shards(mesh, axes_of(mesh, AxisType.Auto))
+    ) > 1
     if split and not spec.named:
         # The compiler cannot split a kernel, so we must know how it will split the operands.
         if spec.fallback and not mesh.empty and not axes_of(mesh, AxisType.Explicit):

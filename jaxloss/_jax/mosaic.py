@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import io_callback
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -85,9 +86,25 @@ def _probe() -> Array:
     return launch(lambda *_: None, (), result, (), name="probe", blocks=1)
 
 
+@jax.make_jaxpr
+def _callbacks() -> None:
+    for ordered in (False, True):
+        io_callback(lambda: None, None, ordered=ordered)
+
+
 def is_interpreted() -> bool:
-    """Whether JAX's interpreter is switched on, which gives a kernel side effects."""
-    return any("IO" in type(effect).__name__ for effect in _probe().effects)
+    """Whether JAX's interpreter is switched on, which runs a kernel in callbacks to the host.
+
+    The interpreter needs no barriers, so a wrong answer would be a silent race on the GPU. Effects
+    that fit neither case therefore raise.
+    """
+    effects = set(_probe().effects)
+    if unknown := effects - set(_callbacks().effects):
+        raise RuntimeError(
+            f"jaxloss cannot tell whether JAX {jax.__version__} interprets its kernels, since they "
+            f'have the effects {unknown}; pass implementation="xla"'
+        )
+    return bool(effects)
 
 
 def interpret(function: Callable[..., Any]) -> Callable[..., Any]:

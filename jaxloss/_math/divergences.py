@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._math.stats import FAR_BELOW, finite
+from jaxloss.typing import Divergence
 
 # The Taylor coefficients of `(r + expm1(-r)) / r**2`, highest first. For |r| < 1, the first one
 # that is left out is below float32's rounding.
@@ -59,7 +60,7 @@ def _js(log_p: Array, log_q: Array, shares: tuple[Array, Array]) -> Array:
     return large * _kl(log_a, log_m, -over_a) + small * _kl(log_b, log_m, -over_b)
 
 
-def divergence_terms(name: str, shares: Any, log_p: Array, log_q: Array) -> Array:
+def divergence_terms(name: Divergence, shares: Any, log_p: Array, log_q: Array) -> Array:
     """The terms of the `Divergence` called `name`. A probability may be 0 on either side.
 
     `shares` are `beta` and `1 - beta`, for `"js"`.

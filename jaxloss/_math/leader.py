@@ -45,7 +45,9 @@ def challenge(leader: Leader, block: Block, column: Array) -> tuple[Leader, Bloc
 def with_leader(form: Form, row: RowStats, leader: Leader, scale: Array | None) -> RowStats:
     """The statistics of the losers, with the leader as their target."""
     exists, sums = leader.logit > -jnp.inf, row.sums
-    distance = keep(exists, distance_from(row.shift, score(leader.logit, form), scale, form.steep))
+    distance = keep(
+        exists, distance_from(row.shift, score(leader.logit, form), scale, form.needs_tanh_tie_fix)
+    )
     count = keep(exists, jnp.ones_like(distance))
     if sums.smoothing_sum is not None and sums.smoothing_mass is not None:  # They cover the target.
         sums = sums._replace(

@@ -15,8 +15,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._math.numerics import times
-from jaxloss._math.stats import Argmax, RowStats, Sums, exponent, keep, rebase
-from jaxloss._sharding.axes import Axes, Tree, packed
+from jaxloss._math.stats import (
+    Argmax,
+    Block,
+    Measure,
+    RowStats,
+    Sums,
+    exponent,
+    holds,
+    keep,
+    rebase,
+)
+from jaxloss._sharding.axes import Axes, Tree, packed, vary_alike
+from jaxloss._sharding.layout import follow
 
 _NO_CLASS = 2**31 - 1  # Larger than any column, so it matches none and loses every minimum.
 # A column goes through a sum as two digits of this many bits, each of which is exact in float32.
@@ -73,7 +84,24 @@ def counted_from(first: Array, row: RowStats) -> RowStats:
     return row._replace(target=target, argmax=argmax, soft_argmax=soft_argmax)
 
 
-def merge(group: Group, parts: Sequence[RowStats], scale: Array | None, steep: bool) -> RowStats:
+def from_class(measure: Measure, first: Array, block: Block) -> RowStats:
+    """Measures a range of classes that starts at `first`, with labels for the whole row."""
+    label = None if block.label is None else block.label - first
+    return counted_from(first, measure(block.replace(label=label)))
+
+
+def as_a_whole(block: Block, merged: RowStats) -> RowStats:
+    """Merged statistics, typed as if one back end had computed them for all of `block`."""
+    _, row = vary_alike((block, jax.tree.map(lambda x: follow(x, block.values), merged)))
+    row = row if block.label is None else row._replace(target=block.label)
+    if row.target is None:
+        return row
+    # The block may itself be a shard, with the label in another.
+    has_target = holds(block.replace(class_mask=None), row.target)
+    return row.with_sums(row.sums._replace(has_target=has_target.astype(block.dtype)))
+
+
+def merge(group: Group, parts: Sequence[RowStats], scale: Array | None, fix_ties: bool) -> RowStats:
     """The statistics over all `parts` of all members of `group`, whose columns must count alike.
 
     `scale` is a scalar, or has been `spread`. The result has a target only if the blocks chose
@@ -105,7 +133,7 @@ def merge(group: Group, parts: Sequence[RowStats], scale: Array | None, steep: b
     def rebased(part: RowStats) -> Sums:
         if shift is None:
             return part.sums
-        return rebase(part.sums, part.shift, group.spread(shift), scale, steep)
+        return rebase(part.sums, part.shift, group.spread(shift), scale, fix_ties)
 
     target = target_logit = None
     if shift is None or parts[0].sums.soft_sum is None:
@@ -126,9 +154,11 @@ def merge(group: Group, parts: Sequence[RowStats], scale: Array | None, steep: b
     return RowStats(sums, shift, target, argmax, soft_argmax, has_nan, top, target_logit)
 
 
-def merge_stacked(rows: RowStats, scale: Array | None, steep: bool) -> RowStats:
+def merge_stacked(rows: RowStats, scale: Array | None, fix_ties: bool) -> RowStats:
     """Merges blocks that are stacked on a leading axis, which `scale` does not have."""
-    return merge(Stack(), [rows], scale[None] if scale is not None and scale.ndim else scale, steep)
+    return merge(
+        Stack(), [rows], scale[None] if scale is not None and scale.ndim else scale, fix_ties
+    )
 
 
 def _target_cases(column: Any, sums: Any, leads: Any, scale: Array | None) -> Any:

@@ -11,8 +11,9 @@ from jaxloss._jax.faults import reported
 from jaxloss._math.formula import Formula
 from jaxloss._math.numerics import poison
 from jaxloss._math.stats import Form, Want
-from jaxloss._sharding.axes import Axes
+from jaxloss._sharding.axes import Arrays, Axes
 from jaxloss._sharding.layout import Shards, mesh_of, place
+from jaxloss.typing import Implementation, Reduction
 
 _STATIC = {"static": True}
 
@@ -22,14 +23,14 @@ _STATIC = {"static": True}
 class Options:
     """The options of a call. The first six may be traced, and are None where they are off."""
 
-    label_smoothing: Any
-    temperature: Any
-    z_loss: Any
-    normalizer: Any
+    label_smoothing: Array | None
+    temperature: Array | None
+    z_loss: Array | None
+    normalizer: Array | None
     # `beta` and `1 - beta` of the Jensen-Shannon divergence. A Python number is subtracted before
     # it is rounded, since either share may be tiny.
-    shares: Any
-    constants: Any  # The arrays that `formula` closes over.
+    shares: tuple[Array, Array] | None
+    constants: Arrays  # The arrays that `formula` closes over.
 
     form: Form = dataclasses.field(metadata=_STATIC)
     classes: int = dataclasses.field(metadata=_STATIC)  # Over all shards, without padding.
@@ -37,10 +38,10 @@ class Options:
     # Whether soft labels that are all 0 make a row ignored.
     skips_empty: bool = dataclasses.field(metadata=_STATIC)
     formula: Formula | None = dataclasses.field(metadata=_STATIC)  # None for cross entropy.
-    reduction: str = dataclasses.field(metadata=_STATIC)
+    reduction: Reduction = dataclasses.field(metadata=_STATIC)
     vocab_axes: Axes = dataclasses.field(metadata=_STATIC)
     batch_axes: Axes = dataclasses.field(metadata=_STATIC)
-    implementation: str | None = dataclasses.field(metadata=_STATIC)
+    implementation: Implementation | None = dataclasses.field(metadata=_STATIC)
     # The layout that `sharded_cross_entropy` was asked for.
     shards: Shards | None = dataclasses.field(metadata=_STATIC)
 
@@ -48,19 +49,26 @@ class Options:
     def wants(self) -> Want:
         return self.form.wants
 
+    def wanting(self, more: Want) -> "Options":
+        return self.replace(form=dataclasses.replace(self.form, wants=self.wants | more))
+
     def replace(self, **changes: Any) -> "Options":
         return dataclasses.replace(self, **changes)
 
 
 class Inputs(NamedTuple):
-    values: Any  # Logits, (log-)probabilities, or the head's hidden states.
-    labels: Any
-    mask: Any
-    weights: Any
-    class_weights: Any
+    """The checked arguments, as the caller gave them. Host data is still NumPy."""
+
+    values: Array  # Logits or (log-)probabilities. Of a head, only the batch shape and its layout.
+    labels: Array | None
+    mask: Array | None
+    weights: Array | None
+    class_weights: Array | None
     options: Options
-    arguments: tuple[Any, ...] = ()  # Those of a `Formula`, for each row.
-    class_mask: Any = None  # It has the rank of `values`, and broadcasts to them.
+    arguments: tuple[Array, ...] = ()  # Those of a `Formula`, for each row.
+    class_mask: Array | None = None  # It has the rank of `values`, and broadcasts to them.
+    temperature: Array | None = None  # This and the next are as in `Rows`.
+    slots: tuple[Array, ...] = ()
 
 
 def scalar(value: Array) -> Array:

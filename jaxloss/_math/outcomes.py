@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from jaxloss._math.numerics import poison, times
 from jaxloss._math.stats import Form, RowStats, columns, distance_from, finite, keep, score
+from jaxloss.typing import Divergence, Tail
 
 # The most by which rounding can put a teacher's mass above 1. A bfloat16 log-probability near -10
 # is off by up to 3% of its probability.
@@ -29,7 +30,7 @@ _BANNED = -80  # Below this log-probability, a class has been masked, or may as 
 
 
 def scaled_distance(scores: Array, shift: Array, scale: Array | None, form: Form) -> Array:
-    distance = distance_from(shift, scores, scale, form.steep)
+    distance = distance_from(shift, scores, scale, form.needs_tanh_tie_fix)
     return distance if scale is None else times(scale, distance)
 
 
@@ -71,7 +72,12 @@ def _rounding_of_mass(log_probs: Array, stored: np.dtype) -> Array:
 
 
 def with_tails(
-    teacher: Array, student: Array, complete: Array, tail: str, divergence: str, stored: np.dtype
+    teacher: Array,
+    student: Array,
+    complete: Array,
+    tail: Tail,
+    divergence: Divergence,
+    stored: np.dtype,
 ) -> tuple[Array, Array]:
     """`log p` and `log q` over the outcomes that the `Tail` called `tail` compares.
 

@@ -10,6 +10,7 @@ from jaxloss._jax.faults import reported
 from jaxloss._math.metrics import Metrics
 from jaxloss._math.numerics import divide
 from jaxloss._sharding.axes import Axes, packed
+from jaxloss.typing import Reduction
 
 NEGATIVE = (
     "a mean divides by the sum of its weights, so {} must not be negative; for signed ones, such "
@@ -17,7 +18,7 @@ NEGATIVE = (
 )
 
 
-class Rows(NamedTuple):
+class RowLosses(NamedTuple):
     """Per-row results, weighted, and 0 in ignored rows. The last three are for `Metrics`."""
 
     loss: Array
@@ -27,7 +28,7 @@ class Rows(NamedTuple):
     invalid: Array | None = None
 
 
-def divides_by_weights(reduction: str, normalizer: Any) -> bool:
+def divides_by_weights(reduction: Reduction, normalizer: Any) -> bool:
     return reduction == "mean" and normalizer is None
 
 
@@ -40,9 +41,9 @@ def negative(name: str, found: Array) -> Array:
 
 
 def reduce_rows(
-    rows: Rows, reduction: str, normalizer: Array | None = None, batch_axes: Axes = ()
+    losses: RowLosses, reduction: Reduction, normalizer: Array | None = None, batch_axes: Axes = ()
 ) -> tuple[Array, Metrics | None]:
-    totals = jax.tree.map(lambda x: x.sum(dtype=rows.loss.dtype), rows)
+    totals = jax.tree.map(lambda x: x.sum(dtype=losses.loss.dtype), losses)
     totals = packed(lax.psum, totals, batch_axes)
 
     metrics = None
@@ -52,7 +53,7 @@ def reduce_rows(
         metrics = lax.stop_gradient(metrics)
 
     if reduction == "none":
-        return rows.loss, metrics
+        return losses.loss, metrics
     if reduction == "sum":
         return totals.loss, metrics
     return divide(totals.loss, totals.share if normalizer is None else normalizer), metrics

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._jax.faults import reported
+from jaxloss._math.rows import is_out_of_range
 from jaxloss._math.stats import columns, keep
-from jaxloss._math.targets import is_out_of_range
 
-EMPTY = -2  # What `ignore_index` becomes. An id that is out of range is -1, or the class count.
+EMPTY = -2  # What `ignore_index` becomes. An id that is out of range stays so.
 REPEATED = "the teacher_ids of a token must differ; mark a spare slot with ignore_index"
 
 

@@ -45,9 +45,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._jax.mapped import mapped_alike
+from jaxloss._jax.wanted import filled
 from jaxloss._math.numerics import compute_type, log_probability, masking_tanh, times
-from jaxloss._math.product import Product
-from jaxloss._sharding.layout import follow, shown_sharding
+from jaxloss._sharding.axes import vary_alike
+from jaxloss._sharding.layout import explicit_sharding, follow
 
 Kind: TypeAlias = Literal["logits", "log_probs", "probs"]
 
@@ -59,7 +60,7 @@ _TANH_ERROR = 2.0**-20  # Bounds the relative difference between two roundings o
 
 
 class Want(enum.Flag):
-    """What a call needs beyond the cross entropy of a class index. See `_backends.choice`."""
+    """What a call needs beyond the cross entropy of a class index. See `_backends.base`."""
 
     SOFT_LABELS = enum.auto()
     CLASS_MASK = enum.auto()  # The caller's, which may leave out any classes of any row.
@@ -69,11 +70,10 @@ class Want(enum.Flag):
     WEIGHTED_SOFT_LABELS = enum.auto()  # Likewise, class weights with soft labels.
     ARGMAX = enum.auto()  # For the accuracy.
     ENTROPY = enum.auto()
+    SCALE_SLOPE = enum.auto()  # `entropy_sum` for the temperature's gradient. It gets no cotangent.
     SOFTMAX = enum.auto()  # It is returned for ignored rows too, so those are computed as well.
     FORMULA = enum.auto()  # The loss is a `Formula`, so the sums can get any cotangent.
-    TEACHER = enum.auto()  # The fused head forms a second set of logits.
-    PICKS = enum.auto()  # The logits of several given classes, and the sum over all others.
-    TOP_K = enum.auto()  # The several largest logits.
+    WHOLE_ROWS = enum.auto()  # A loss of the fused head reads the logits, and not just their sums.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,8 @@ class Form:
     kind: Kind
     axis: int
     softcap: float | None
-    steep: bool  # The scale may magnify the rounding of a soft-capped score; see `distance_from`.
+    # The scale may magnify the rounding of a soft-capped score; see `distance_from`.
+    needs_tanh_tie_fix: bool
     wants: Want
 
     @property
@@ -92,8 +93,8 @@ class Form:
 
     @property
     def has_constant_scale(self) -> bool:
-        """Known only under a soft-cap, where a traced temperature makes the form `steep`."""
-        return self.softcap is not None and not self.steep
+        """Known only under a soft-cap, where a traced temperature needs the fix for ties."""
+        return self.softcap is not None and not self.needs_tanh_tie_fix
 
     @property
     def wants_argmax(self) -> bool:
@@ -101,7 +102,7 @@ class Form:
 
     @property
     def wants_entropy(self) -> bool:
-        return Want.ENTROPY in self.wants
+        return bool(self.wants & (Want.ENTROPY | Want.SCALE_SLOPE))
 
 
 @jax.tree_util.register_dataclass
@@ -109,7 +110,7 @@ class Form:
 class Block:
     """The inputs for a range of classes. All arrays have the rank of `values`, or are scalars."""
 
-    values: Any  # An array, or for the head's kernel a `Product` that has not been multiplied out.
+    values: Any  # An array, or for the head's kernel a `Head` that has not been multiplied out.
     label: Array | None  # The label's column, which is out of range if another block holds it.
     soft: Array | None  # Soft labels, in place of `label`.
     class_weights: Array | None
@@ -121,6 +122,9 @@ class Block:
     @property
     def dtype(self) -> np.dtype:
         return compute_type(self.values.dtype)
+
+    def replace(self, **changes: Any) -> "Block":
+        return dataclasses.replace(self, **changes)
 
 
 class Argmax(NamedTuple):
@@ -196,7 +200,7 @@ def shift_for(largest: Array, form: Form) -> Array:
     return jnp.maximum(score(largest, form), jnp.finfo(largest.dtype).min)
 
 
-def is_steep(softcap: float | None, temperature: Array | float | None) -> bool:
+def may_magnify_ties(softcap: float | None, temperature: Array | float | None) -> bool:
     """Whether `distance_from` must check for ties. The check costs a kernel up to 20%."""
     if softcap is None:
         return False
@@ -205,8 +209,8 @@ def is_steep(softcap: float | None, temperature: Array | float | None) -> bool:
     return True  # A traced temperature can be arbitrarily small.
 
 
-def distance_from(shift: Array, scores: Array, scale: Array | None, steep: bool) -> Array:
-    """`scores - shift`. If `steep`, a score within rounding error of the shift gives exactly 0.
+def distance_from(shift: Array, scores: Array, scale: Array | None, fix_ties: bool) -> Array:
+    """`scores - shift`. With `fix_ties`, a score within rounding error of the shift gives 0.
 
     A rounded `tanh` is not monotonic, and XLA may compute it twice with two results. So the top
     score can differ from the shift in its last bits. A scale of 1e9 would turn that into an
@@ -214,7 +218,7 @@ def distance_from(shift: Array, scores: Array, scale: Array | None, steep: bool)
     logits exceed 1e6 (in float32), whose rounding errors are of order 1 in any case.
     """
     distance = scores - shift
-    if scale is None or not steep:
+    if scale is None or not fix_ties:
         return distance
     # float64 has 29 more bits of precision than float32.
     error = abs(shift) * (_TANH_ERROR if distance.dtype == np.float32 else _TANH_ERROR * 2.0**-29)
@@ -239,8 +243,7 @@ def exponent(distance: Array, scale: Array | None, *, constant: bool = False) ->
 
 def widened(block: Block) -> Block:
     """Casts the block to the compute type once, so that gradients are summed before rounding."""
-    values = block.values.logits() if isinstance(block.values, Product) else block.values
-    values, soft = jax.tree.map(lambda x: x.astype(block.dtype), (values, block.soft))
+    values, soft = jax.tree.map(lambda x: x.astype(block.dtype), (block.values, block.soft))
     return dataclasses.replace(block, values=values, soft=soft)
 
 
@@ -268,7 +271,10 @@ def class_terms(block: Block, column: Array, target: Array | None, shift: Array)
 
     def distance_of(values: Array) -> Array:
         scores = score(clean(values), block.form)
-        return keep(block.class_mask, distance_from(shift, scores, block.scale, block.form.steep))
+        return keep(
+            block.class_mask,
+            distance_from(shift, scores, block.scale, block.form.needs_tanh_tie_fix),
+        )
 
     distance = distance_of(block.values)
     others = None if target is None else column != target
@@ -303,7 +309,7 @@ def class_terms(block: Block, column: Array, target: Array | None, shift: Array)
 
 
 def look_up(table: Array, column: Array) -> Array:
-    return table.at[column].get(mode="clip", out_sharding=shown_sharding(column))
+    return table.at[column].get(mode="clip", out_sharding=explicit_sharding(column))
 
 
 def _entry(x: Array, column: Array, axis: int) -> Array:
@@ -365,13 +371,23 @@ def label_mass(block: Block) -> Array:
     return keep(has_target, pick(block.class_weights, block.label, block.form.axis))
 
 
+def target_gradient(block: Block, target_logit: Array, cotangent: Sums) -> Array:
+    """The gradient in the target's logit through `shifted_target`, or 0 if the block lacks it."""
+    assert block.label is not None and cotangent.shifted_target is not None
+    has_target = holds(block, block.label)
+    value, _ = vary_alike((keep(has_target, target_logit), cotangent))
+    return through_score(value, block.form, keep(has_target, cotangent.shifted_target))
+
+
 def _target_terms(entries: Any, has_target: Array, shift: Array, block: Block) -> tuple[Array, ...]:
     """The terms of `shifted_target`, `target_mass` and `has_target`, which are 0 off target."""
     values, soft, class_weights = jax.tree.map(functools.partial(keep, has_target), entries)
     mass = count = has_target.astype(values.dtype)
     for factor in (soft, class_weights):
         mass = mass if factor is None else mass * factor
-    distance = distance_from(shift, score(values, block.form), block.scale, block.form.steep)
+    distance = distance_from(
+        shift, score(values, block.form), block.scale, block.form.needs_tanh_tie_fix
+    )
     distance = keep(has_target, distance)
     return distance, mass if soft is None else _frozen_at_infinity(mass, distance), count
 
@@ -430,11 +446,23 @@ def find_shift(block: Block, argmax_of: Callable[[Array, Block], Argmax] = find_
     return row
 
 
+def definition(block: Block, known: RowStats | None = None, *, masked: bool = True) -> RowStats:
+    """A block's statistics in plain JAX: the maximum, unless a shift is `known`, then the sums."""
+    row = lax.stop_gradient(known or find_shift(lax.stop_gradient(block)))
+    return row.with_sums(block_sums(block, row, masked=masked))
+
+
+def block_gradient(block: Block, row: RowStats, d_sums: Sums, *, masked: bool) -> Block:
+    """The gradient in every array of the block, by autodiff. A cotangent of None is 0."""
+    sums, transposed = jax.vjp(lambda x: definition(x, row, masked=masked).sums, block)
+    return transposed(filled(d_sums, jax.tree.map(jnp.zeros_like, sums)))[0]
+
+
 def rebase(
-    sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None, steep: bool
+    sums: Sums, old_shift: Array, new_shift: Array, scale: Array | None, fix_ties: bool
 ) -> Sums:
     """Moves sums to a larger shift, so that the sums of several blocks can be added."""
-    step = distance_from(new_shift, old_shift, scale, steep)
+    step = distance_from(new_shift, old_shift, scale, fix_ties)
 
     def moved(total: Array | None, weight: Array | None) -> Array | None:
         return None if total is None or weight is None else total + times(weight, step)
@@ -460,4 +488,4 @@ def add(*terms: Sums) -> Sums:
 
 
 # A back end's function for computing the statistics of a block.
-Route: TypeAlias = Callable[[Block], RowStats]
+Measure: TypeAlias = Callable[[Block], RowStats]

@@ -10,19 +10,19 @@ from jax import Array
 
 from jaxloss import _checks as checks
 from jaxloss._backends import choice
-from jaxloss._backends.hopper.common import on_cuda
 from jaxloss._backends.report import reporting_jit
 from jaxloss._jax.faults import reported
+from jaxloss._math import segment_softmax as core
+from jaxloss._math import segments
 from jaxloss._math.numerics import compute_type, leading, poison
 from jaxloss._math.options import within_range
-from jaxloss._math.reduction import Rows, divides_by_weights, negative, reduce_rows
-from jaxloss._math.targets import read_mask
-from jaxloss._ragged import segments, sequence_call
-from jaxloss._ragged import softmax as core
-from jaxloss._ragged.parts import Part, over_parts
-from jaxloss._ragged.segments import Segments
-from jaxloss._sharding.axes import Axes, bound_size
+from jaxloss._math.reduction import RowLosses, divides_by_weights, negative, reduce_rows
+from jaxloss._math.rows import read_mask
+from jaxloss._math.segments import Segments
+from jaxloss._ragged.parts import over_parts
+from jaxloss._sharding.axes import Axes, Part, bound_size
 from jaxloss._sharding.layout import follow, mesh_of, on_mesh, whole
+from jaxloss.typing import Implementation, Reduction
 
 
 def as_offsets(table: Any, size: int, are_lengths: bool) -> tuple[Any, Any]:
@@ -53,7 +53,7 @@ def _scores(x: Array, groups: Segments, mask: Array | None) -> tuple[Array, Arra
 
 @reporting_jit("axes", "are_lengths", "implementation")
 def softmax_of_sequences(
-    x: Array, table: Array, axes: Axes, are_lengths: bool, implementation: str | None
+    x: Array, table: Array, axes: Axes, are_lengths: bool, implementation: Implementation | None
 ) -> Array:
     size, mesh = x.shape[0] * bound_size(axes), mesh_of((x, table))
 
@@ -73,14 +73,7 @@ def softmax_of_sequences(
         def portable() -> Array:
             return over_parts(on_part, axes, (poison(x, bad),), (offsets,))
 
-        if not choice.uses_sequence_kernel(implementation, x, axes):
-            return portable()
-        return on_cuda(
-            implementation,
-            x,
-            lambda: sequence_call.softmax(implementation, x, offsets, bad),
-            portable,
-        )
+        return choice.softmax_of_spans(implementation, axes, portable, x, offsets, bad)
 
 
 @functools.partial(jax.jit, static_argnames=("count", "axes", "are_sorted", "autodiff", "log"))
@@ -116,7 +109,7 @@ def loss_of_segments(
     normalizer: Array | None,
     count: int,
     axes: Axes,
-    reduction: str,
+    reduction: Reduction,
     autodiff: bool,
 ) -> Array:
     def on_part(part: Part, x: Array, labels: Array, ids: Array, mask: Array | None) -> Any:
@@ -131,13 +124,15 @@ def loss_of_segments(
     entries = (logits, labels, ids, _for_each_entry(mask, logits))
     loss, mass, occupied = over_parts(on_part, axes, entries, tables=True)
     with on_mesh(mesh_of((loss, weights))):
-        rows = Rows(loss, (mass > 0).astype(loss.dtype))
+        losses = RowLosses(loss, (mass > 0).astype(loss.dtype))
         if weights is not None:
             weights = follow(jnp.broadcast_to(weights.astype(loss.dtype), loss.shape), loss)
             weights = jnp.where(occupied | (mass != 0), weights, 0)
-            rows = Rows(loss * weights, rows.share * weights)
+            losses = RowLosses(loss * weights, losses.share * weights)
             if divides_by_weights(reduction, normalizer):
-                rows = rows._replace(loss=poison(rows.loss, negative("weights", rows.share < 0)))
+                losses = losses._replace(
+                    loss=poison(losses.loss, negative("weights", losses.share < 0))
+                )
         if normalizer is not None:
             normalizer = within_range("normalizer", jnp.asarray(normalizer, loss.dtype))
-        return reduce_rows(rows, reduction, normalizer)[0]
+        return reduce_rows(losses, reduction, normalizer)[0]

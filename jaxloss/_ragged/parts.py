@@ -1,6 +1,5 @@
 """Runs a computation over segments on entries that a mesh splits along axis 0."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,29 +7,21 @@ import jax
 from jax import Array
 from jax.sharding import AxisType, NamedSharding
 
-from jaxloss._sharding.axes import Axes
+from jaxloss._backends.base import max_auto_shards
+from jaxloss._sharding.axes import Axes, Part
 from jaxloss._sharding.layout import (
     axes_of,
     count_shards,
+    explicit_spec,
     fold,
-    hidden_shards,
     mesh_of,
     on_mesh,
     place,
-    shown_layout,
     spec_for,
     unfold,
 )
 
 _PART = "jaxloss_part"
-
-
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """How the entries that one call of the function sees are split from the others."""
-
-    axes: Axes  # The named axes over which the entries are split.
-    hidden: bool  # The compiler may split them further, which their type does not show.
 
 
 def over_parts(
@@ -47,8 +38,8 @@ def over_parts(
     gathers on Explicit axes, so those become Auto inside. The shards are mapped with `vmap`,
     because a `shard_map` would break the caller's `checkify`.
     """
-    mesh, layout = mesh_of((entries, whole)), shown_layout(entries[0])
-    count, hidden = count_shards(mesh, layout[0]), hidden_shards(mesh) > 1
+    mesh, layout = mesh_of((entries, whole)), explicit_spec(entries[0])
+    count, hidden = count_shards(mesh, layout[0]), max_auto_shards(mesh) > 1
     if mesh.manual_axes and count > 1:
         # JAX cannot `psum` over a `vmap` axis a value that varies over a manual axis.
         count, hidden = 1, True

@@ -1,5 +1,6 @@
 """Mesh axis names, and the collectives over them inside a `shard_map`."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,6 +12,15 @@ AxisName: TypeAlias = str | Sequence[str] | None
 BatchAxes: TypeAlias = AxisName | jax.sharding.PartitionSpec
 Axes: TypeAlias = tuple[str, ...]
 Tree = TypeVar("Tree")
+Arrays: TypeAlias = Any  # A pytree of arrays, which may be empty.
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """How the entries that one call of the function sees are split from the others."""
+
+    axes: Axes  # The named axes over which the entries are split.
+    hidden: bool  # The compiler may split them further, which their type does not show.
 
 
 def axis_names(name: str, value: AxisName) -> Axes:

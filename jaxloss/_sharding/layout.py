@@ -75,41 +75,18 @@ def on_mesh(mesh: AnyMesh) -> Any:
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
-def shown_accelerator(mesh: AnyMesh) -> str | None:
-    """The `device_kind` of the mesh's GPUs or TPUs, or None if it is unknown or a CPU."""
-    device = mesh.abstract_mesh.abstract_device
-    return None if device is None or device.platform == "cpu" else device.device_kind
-
-
-def hidden_shards(mesh: AnyMesh) -> int:
-    """The most shards into which the compiler can split an array without its type showing it.
-
-    The `in_shardings` of a `jit` can split an array whose type has no mesh at all, so any device
-    may hold a shard. CPUs are exempt: several CPU devices are a test setup, and should not slow
-    down unsharded calls.
-    """
-    if mesh.empty:
-        return 1 if jax.default_backend() == "cpu" else jax.device_count()
-    return count_shards(mesh, axes_of(mesh, AxisType.Auto))
-
-
-def shown_layout(x: Any) -> Layout:
+def explicit_spec(x: Any) -> Layout:
     if not isinstance(x, jax.Array):
         return ((),) * x.ndim
     return tuple(axis_names("sharding", entry) for entry in jax.typeof(x).sharding.spec.partitions)
 
 
-def shown_sharding(x: Array) -> NamedSharding | None:
+def explicit_sharding(x: Array) -> NamedSharding | None:
     """The `out_sharding` for a result laid out as `x` is; None without Explicit axes.
 
     It is needed even if no dimension of `x` is split, because an axis hidden by `vmap` may be.
     """
     return jax.typeof(x).sharding if axes_of(mesh_of(x), AxisType.Explicit) else None
-
-
-def may_be_split(x: Array, axis: int) -> bool:
-    """Whether the compiler may hold `axis` of `x` on several devices."""
-    return hidden_shards(mesh_of(x)) > 1 or bool(shown_layout(x)[axis])
 
 
 def spec_for(x: Array, layout: Layout) -> PartitionSpec:
@@ -146,7 +123,7 @@ def follow(x: Array, leader: Array) -> Array:
     JAX refuses to combine arrays whose Explicit shardings disagree. Other arrays follow the logits,
     because resharding the logits would mean resharding their gradient too.
     """
-    return place(x, shown_layout(leader), mesh_of((leader, x)))
+    return place(x, explicit_spec(leader), mesh_of((leader, x)))
 
 
 def pad_to(x: Array, axis: int, multiple: int) -> Array:
@@ -157,13 +134,13 @@ def pad_to(x: Array, axis: int, multiple: int) -> Array:
 
 def fold(x: Array, axis: int, parts: int) -> Array:
     """Reshapes `axis` to `(parts, size // parts)`. Only the first of the two is sharded."""
-    size, layout = x.shape[axis], shown_layout(x)
+    size, layout = x.shape[axis], explicit_spec(x)
     shape = (*x.shape[:axis], parts, size // parts, *x.shape[axis + 1 :])
     return _reshape(x, shape, (*layout[: axis + 1], (), *layout[axis + 1 :]))
 
 
 def unfold(x: Array, axis: int) -> Array:
-    layout = shown_layout(x)
+    layout = explicit_spec(x)
     shape = (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
     return _reshape(x, shape, layout[: axis + 1] + layout[axis + 2 :])
 

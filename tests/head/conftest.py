@@ -1,16 +1,14 @@
 import jax
 import pytest
 
-from jaxloss._drivers.head import tiling
-from tests.helpers import slow
+from tests.helpers import patch_head_bytes, slow
 
 
 @pytest.fixture(scope="package", autouse=True)
 def exact_products_and_narrow_strips():
     """A GPU's default products would round float32, and the usual strips are too wide to test."""
     with pytest.MonkeyPatch.context() as patch, jax.default_matmul_precision("highest"):
-        for name in ("_TILE_BYTES", "_CPU_TILE_BYTES"):
-            patch.setattr(tiling, name, 6)
+        patch_head_bytes(patch, tile=6)
         yield
 
 

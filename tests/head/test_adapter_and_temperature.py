@@ -70,3 +70,12 @@ def test_the_two_parts_of_a_float16_gradient_are_added_before_the_rounding(route
 
     # The head's part has float16 operands, and is four times the sum.
     near(jax.grad(loss)(jnp.zeros((1, 1), "float16")), np.array([[-25000.0]]), 4 * 2**-10)
+
+
+@pytest.mark.parametrize("scale", [2.0**-26, 2.0**16])
+def test_the_scale_on_a_may_leave_the_range_of_float16(scale):
+    def loss(scale):
+        adapter = A * scale, B / scale
+        return jaxloss.linear_cross_entropy(np.float16(HIDDEN), TABLE, LABELS, adapter=adapter)
+
+    close(loss(scale), loss(1))

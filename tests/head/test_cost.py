@@ -9,7 +9,8 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jaxloss
-from jaxloss._math.product import Matmuls
+from jaxloss._backends.xla.head import XlaHead
+from jaxloss._math.head import Matmuls
 from tests.helpers import compiled, head_problem
 
 pytestmark = pytest.mark.slow
@@ -102,13 +103,13 @@ def test_the_default_takes_three_products_for_any_cotangent(function, options, t
 
 @pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
 def test_the_gradients_of_ignored_tokens_are_skipped(schedule, monkeypatch):
-    visits, pull_back = [], Matmuls.pull_back
+    visits, pull_back = [], XlaHead.pull_back
 
     def counted(*arguments):
         jax.debug.callback(lambda: visits.append(1))
         return pull_back(*arguments)
 
-    monkeypatch.setattr(Matmuls, "pull_back", counted)
+    monkeypatch.setattr(XlaHead, "pull_back", counted)
     hidden, table, _, _ = head_problem((70,), 3, 10)
     loss = functools.partial(jaxloss.linear_cross_entropy, schedule=schedule, chunk_size=10)
     jax.jit(jax.grad(loss, (0, 1)))(hidden, table, np.where(np.arange(70) % 2, -100, 0))
@@ -189,3 +190,14 @@ def test_mapped_examples_share_their_loops(schedule):
     loss = functools.partial(jaxloss.linear_cross_entropy, schedule=schedule, chunk_size=8)
     mapped = jax.vmap(jax.grad(loss, (0, 1)), (0, None, 0))
     assert set(loop_conditions(jax.make_jaxpr(mapped)(hidden, table, labels).jaxpr)) == {()}
+
+
+def test_a_learned_temperature_stores_exponentials_too():
+    """Logits in float16 would take one more pass."""
+    hidden, table, _, labels = head_problem((64,), 16, 256, dtype=jnp.bfloat16)
+
+    def loss(table, temperature):
+        return by_token(hidden, table, labels, temperature=temperature, schedule="stored")
+
+    text = jax.jit(jax.grad(loss, (0, 1))).lower(table, 0.7).as_text()
+    assert "64x256xbf16" in text and "xf16" not in text

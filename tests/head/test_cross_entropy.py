@@ -349,3 +349,11 @@ def test_errors(change, error, message):
         jaxloss.linear_cross_entropy(
             **{"hidden": np.eye(2), "weight": TABLE, "labels": [0, 1]} | change
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_xla_sums_the_gradient_of_the_bias_before_it_rounds(dtype):
+    hidden, table, bias, labels = head_problem((40,), 8, 30, dtype=jnp.dtype(dtype))
+    _, gradients = with_gradients(hidden, table, labels, bias, schedule="fast")
+    near(gradients[2], oracle.linear(hidden, table, labels, bias).gradients[2])

@@ -154,3 +154,18 @@ def test_bad_options(options, words):
     hidden, table, _, _ = head_problem((5,), 3, 8)
     with pytest.raises(ValueError, match=words):
         jaxloss.linear_distillation_loss(hidden, table, hidden, table, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("student", "teacher"), [("float32", "float64"), ("float64", "float32")])
+def test_the_teachers_logits_take_the_students_type(student, teacher):
+    """Their products are exact, and differ by so little that float32 would lose the divergence."""
+    hidden, ours, theirs = [[1.0]], [[0, 1, 2]], [[2**-12, 1, 2]]
+    log_q, log_p = (np.subtract(x, np.log(np.exp(x).sum())) for x in (ours, theirs))
+    with jax.enable_x64():
+        arrays = map(
+            np.asarray, (hidden, ours, hidden, theirs), (student, student, teacher, teacher)
+        )
+        value, gradient = jax.value_and_grad(jaxloss.linear_distillation_loss, 1)(*arrays)
+    assert value.dtype == student
+    near(gradient, np.exp(log_q) - np.exp(log_p), 1e-2 if student == "float32" else 1e-9)

@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from jaxloss._backends import choice
+from jaxloss._backends.hopper import common
 from jaxloss.compat.optax import softmax_cross_entropy_with_integer_labels
 from tests import oracle
 from tests.helpers import AUTO, EXPLICIT, close, cpu_mesh, every_option, place, problem
@@ -202,7 +202,7 @@ def test_other_gpus(pretend_gpu):
 
 @pytest.mark.usefixtures("pretend_gpu")
 def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
-    monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(common, "FEWEST_ENTRIES", 0)
     x, labels = jax.device_put(problem((256, 8)), jax.devices("cpu")[0])
     value, gradient = jax.jit(jax.value_and_grad(jaxloss.cross_entropy))(x, labels)
     want = oracle.dense(np.asarray(x), np.asarray(labels))
@@ -215,7 +215,7 @@ def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_xla_in_place_of_the_kernel(monkeypatch, reduction):
     """A cast hands the call back to XLA, on a GPU as on a CPU."""
-    monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(common, "FEWEST_ENTRIES", 0)
     (x, labels), options = problem((64, 11), classes=9), every_option((64,), 11, 9)
     x, options = x.astype(BF16), options | {"class_weights": None, "reduction": reduction}
 
@@ -283,7 +283,7 @@ def test_a_kernel_asked_for_by_name_runs_or_says_why_not():
 @pytest.mark.gpu
 @pytest.mark.kernel
 def test_a_real_gpu_is_recognised():
-    assert choice.gpu_generations() == {"9.0"}
+    assert common.gpu_generations() == {"9.0"}
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "sequence_softmax"])

@@ -12,7 +12,8 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from jaxloss._backends import choice
+from jaxloss._backends.hopper import common
+from jaxloss._backends.hopper import head as hopper_head
 from tests import oracle
 from tests.helpers import AUTO, EXPLICIT, close, head_problem, near
 from tests.kernels.test_choice import BF16, F32, KERNEL, lowered
@@ -50,6 +51,12 @@ def step(**options):
 def test_the_default():
     assert kernels_in(loss(label_smoothing=0.1, precision="highest")) == {"sums"}
     assert kernels_in(step(softcap=9.0), *types(1024, 2048, (2048, 16384))) == {"exponentials"}
+
+
+def test_only_the_callers_own_algorithm_rules_the_kernel_out():
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        assert kernels_in(loss()) == {"sums"}
+    assert not kernels_in(loss(precision="BF16_BF16_F32"))
 
 
 @pytest.mark.parametrize(
@@ -125,8 +132,8 @@ def test_checks_for_nan_bring_no_product_back():
 
 
 def test_arrays_on_the_cpu_beside_a_gpu(monkeypatch):
-    monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
-    monkeypatch.setattr(choice, "_FEWEST_TOKENS", 0)
+    monkeypatch.setattr(common, "FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(hopper_head, "_FEWEST_TOKENS", 0)
     hidden, table, _, labels = head_problem((5,), 4, 1024, dtype=BF16)
     arrays = jax.device_put((hidden, table, labels), jax.devices("cpu")[0])
     assert "jaxloss_kernel" in str(jax.make_jaxpr(step())(*arrays))

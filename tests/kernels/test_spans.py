@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxloss
-from jaxloss._ragged.sequence_types import RUN, STRETCH
+from jaxloss._backends.hopper.sequence_types import RUN, STRETCH
 from tests import oracle
 from tests.helpers import INF, NAN, close, f32, near
 from tests.test_segment import normal, with_vjp

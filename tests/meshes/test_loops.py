@@ -103,7 +103,9 @@ CALLS = {
     "distillation": lambda h, w, y, **k: jaxloss.linear_distillation_loss(
         h, w, -h, w, mask=y >= 0, schedule="lean", **k
     ),
-    "several ids": lambda h, w, y, **k: jaxloss.linear_log_probs_at(h, w, ids_of(y), **k).sum(),
+    "several ids": lambda h, w, y, **k: jaxloss.linear_top_k_distillation_loss(
+        h, w, jnp.full((len(y), 2), -2.0), ids_of(y), schedule="fast", **k
+    ),
     "top k": lambda h, w, y, **k: jaxloss.linear_top_k(h, w, 2, mask=y >= 0, **k)[0].sum(),
 }
 

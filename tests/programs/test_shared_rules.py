@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxloss
-from jaxloss._backends import choice
+from jaxloss._backends.hopper import common
 from tests.calls import NAMES, arguments, scalar
 from tests.helpers import KERNEL_PARAM, head_problem, near
 
@@ -86,8 +86,8 @@ def test_calls_that_freeze_different_inputs(name, mapped):
 @pytest.mark.parametrize("route", ["beside a GPU", KERNEL_PARAM])
 def test_the_one_pass_rule_in_a_shared_jit(route, mapped, monkeypatch):
     """On a host with a GPU, large logits take that rule even if they lie on the CPU."""
-    monkeypatch.setattr(choice, "gpu_generations", lambda: {"9.0"})
-    monkeypatch.setattr(choice, "_FEWEST_ENTRIES", 0)
+    monkeypatch.setattr(common, "gpu_generations", lambda: {"9.0"})
+    monkeypatch.setattr(common, "FEWEST_ENTRIES", 0)
     named, rng = route == "mosaic_gpu", np.random.default_rng(0)
     x, weights = np.float32(rng.normal(size=(2, 64, 8))), np.float32(rng.random(64))
     labels = np.arange(64) % 8

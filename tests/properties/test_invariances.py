@@ -12,8 +12,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import jaxloss
-from jaxloss._drivers.head import tiling
-from tests.helpers import NAN, plain_loss
+from tests.helpers import NAN, patch_head_bytes, plain_loss
 from tests.programs import token_losses
 from tests.properties import checks
 from tests.properties.checks import Data, Split, seeds
@@ -225,9 +224,7 @@ def test_the_schedule_that_the_default_chooses(family, caplog):
 
     def run(call, data, budget, tile):
         with pytest.MonkeyPatch.context() as patch:
-            for prefix in ("", "_CPU"):
-                patch.setattr(tiling, f"{prefix}_BUDGET", budget)
-                patch.setattr(tiling, f"{prefix}_TILE_BYTES", tile)
+            patch_head_bytes(patch, budget=budget, tile=tile)
             jax.clear_caches()
             caplog.clear()
             found = list(map(call.program(), data))

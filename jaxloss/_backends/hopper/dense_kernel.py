@@ -19,9 +19,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxloss._backends.base import LossVjp
 from jaxloss._backends.hopper import cluster, partials, tuning
-from jaxloss._backends.hopper.common import THREADS, Results
-from jaxloss._backends.hopper.partials import Fragment, LossVjp, RowInputs
+from jaxloss._backends.hopper.common import THREADS, Written
+from jaxloss._backends.hopper.partials import Fragment, RowInputs
 from jaxloss._backends.hopper.row_layouts import RowLayout
 from jaxloss._jax.inline import inlined
 from jaxloss._jax.mosaic import PART, full, launch, load, store, sync
@@ -41,8 +42,8 @@ class _Scratch(NamedTuple):
 
 
 def run(
-    form: Form, loss_vjp: LossVjp | None, wanted: Results, inputs: Any, rows: RowInputs
-) -> Results:
+    form: Form, loss_vjp: LossVjp | None, wanted: Written, inputs: Any, rows: RowInputs
+) -> Written:
     """The `wanted` results for `inputs`: the logits, and the soft labels or None."""
     values, soft = inputs
     axis, shape = form.axis, values.shape
@@ -92,7 +93,7 @@ def run(
         parts=tiling.parts,
     )
     gradient = found.matrix.reshape(tiling.shape)[:outer].reshape(shape) if second_pass else None
-    return Results(
+    return Written(
         jax.tree.map(lambda x: x[:outer].reshape(rows.model.shape), found.rows), gradient
     )
 
@@ -155,7 +156,7 @@ def _body(
     loss_vjp: LossVjp | None,
     types: RowInputs,
     operands: tuple[list[Any], RowInputs],
-    results: tuple[Results, Any],
+    results: tuple[Written, Any],
     scratches: tuple[list[_Scratch], Any],
 ) -> None:
     (inputs, row_refs), (out, slots), (scratch, post) = operands, results, scratches
@@ -194,10 +195,10 @@ def _body(
         row = absorb(row, last, column, by_entry)
     if soft:
         row = inlined(partial(with_leader, form))(*row, by_entry.scale)
-    row = inlined(partial(merge, tiling, steep=form.steep))([row], by_entry.scale)
+    row = inlined(partial(merge, tiling, fix_ties=form.needs_tanh_tie_fix))([row], by_entry.scale)
     if tiling.parts > 1:
         gathered = cluster.gather(row, slots, post)
-        row = inlined(partial(merge, ALONE, steep=form.steep))(gathered, rows.scale)
+        row = inlined(partial(merge, ALONE, fix_ties=form.needs_tanh_tie_fix))(gathered, rows.scale)
     if target_logit is not None:
         row = row._replace(target_logit=target_logit.astype(jnp.float32))
     if not soft:

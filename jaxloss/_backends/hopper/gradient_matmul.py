@@ -78,7 +78,7 @@ def hidden_gradient(class_axis: int, request: HiddenRequest) -> Array:
     )
     most = max(min(_PLANE_BYTES // (4 * tokens * features), _MOST_PLANES), 1)
     most = min(most, steps := matrix.shape[1] // LINE)
-    tiles = -(-request.count // matmul.cluster_tile[0])
+    tiles = -(-request.used // matmul.cluster_tile[0])
     counts = jnp.arange(1, most + 1, dtype=jnp.int32)
     rounds = -(-tiles * matmul.feature_tiles * counts // matmul.grid.clusters)
     # Storing a tile takes about as long as 8 steps.
@@ -90,7 +90,7 @@ def hidden_gradient(class_axis: int, request: HiddenRequest) -> Array:
     # A plane that is not in use is read as the first, which is then in the cache.
     used = counts <= planes
     total = keep(used[:, None, None], parts[keep(used, counts - 1)]).sum(0)
-    total = keep(columns(total, 0) < request.count, total)
+    total = keep(columns(total, 0) < request.used, total)
     return total[: len(request.matrix), : request.weight.shape[1 - class_axis]]
 
 
@@ -105,13 +105,14 @@ def weight_gradient(class_axis: int, dtype: Any, request: WeightRequest) -> Arra
     result: Any = jax.ShapeDtypeStruct(shape, dtype)
     overwrites = None
     if request.total is not None:
+        assert request.overwrites is not None
         result, overwrites = _aligned(request.total), request.overwrites.astype(jnp.int32)
-        tiles = keep(request.overwrites | (request.count > 0), tiles)
+        tiles = keep(request.overwrites | (request.used > 0), tiles)
     outer = None
     if request.outer is not None:  # Padded so that no plain load overruns them.
         pairs = zip(request.outer[order], matmul.cluster_tile, strict=True)
         outer = tuple(pad_to(x[0], 0, multiple) for x, multiple in pairs)
-    steps = -(-request.count // LINE)
+    steps = -(-request.used // LINE)
     inputs = _Inputs(left, right, tiles, steps, None, request.scale, outer, overwrites)
     return matmul.run(inputs, result, "weight")[:height, :width]
 

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.hopper import partials
-from jaxloss._backends.hopper.common import Results
+from jaxloss._backends.hopper.common import Written
 from jaxloss._backends.hopper.head_types import ALIGNMENTS, LINE, NO_STATISTICS, Request, Writes
 from jaxloss._backends.hopper.matmul import PAIR, TILE, Job, Matmul
 from jaxloss._backends.hopper.partials import Edge, Fragment, RowInputs
@@ -31,7 +31,7 @@ _LAYOUT = plgpu.Layout.WGMMA
 _PIECE = (TILE, 8)  # The narrowest part of a tile in which every thread has entries.
 
 
-def run(form: Form, class_axis: int, writes: Writes, wanted: Results, given: Request) -> Results:
+def run(form: Form, class_axis: int, writes: Writes, wanted: Written, given: Request) -> Written:
     tokens, classes = len(given.hidden), given.weight.shape[class_axis]
     inputs = _aligned(given, class_axis)
     features = sum(hidden.shape[1] for hidden, _ in inputs.pairs)
@@ -40,6 +40,7 @@ def run(form: Form, class_axis: int, writes: Writes, wanted: Results, given: Req
     tile = (inputs.label // TILE).reshape(-1, TILE, 1)
     every_tile = jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)
     labelled = (tile == every_tile[None, None]).any(1).astype(jnp.int32)
+    assert inputs.needed is not None
     needed = inputs.needed.reshape(-1, matmul.band).any(1)
     numbers = jnp.nonzero(needed, size=len(needed))[0].astype(jnp.int32)
     bands = numbers, needed.sum(dtype=jnp.int32)
@@ -52,14 +53,14 @@ def run(form: Form, class_axis: int, writes: Writes, wanted: Results, given: Req
     )
     rows = None
     if shares is not None:
-        merged = merge_stacked(shares, inputs.scale, form.steep)
+        merged = merge_stacked(shares, inputs.scale, form.needs_tanh_tie_fix)
         rows = jax.tree.map(lambda x: keep(given.needed, x[:tokens, None], 0), merged)
     matrix = None if matrix is None else matrix[:tokens, :classes]
     offsets = None if offsets is None else offsets[: -(-classes // TILE), :tokens].T
-    return only(wanted, Results(rows, matrix, offsets))
+    return only(wanted, Written(rows, matrix, offsets))
 
 
-def _results(form: Form, writes: Writes, matmul: Matmul, inputs: Request) -> Results:
+def _results(form: Form, writes: Writes, matmul: Matmul, inputs: Request) -> Written:
     def for_each_row(count: int, like: Any) -> Any:
         return jax.ShapeDtypeStruct((count, *inputs.label.shape), like.dtype)
 
@@ -76,7 +77,7 @@ def _results(form: Form, writes: Writes, matmul: Matmul, inputs: Request) -> Res
             matrix = pad_to(pad_to(inputs.matrix, 0, shape[0]), 1, shape[1])
     if writes == "half_logits":
         offsets = for_each_row(matmul.pairs * PAIR // TILE, jnp.float32)
-    return Results(shares, matrix, offsets)
+    return Written(shares, matrix, offsets)
 
 
 def _aligned(inputs: Request, class_axis: int) -> Request:
@@ -118,7 +119,7 @@ class _Consumer:
         job: Job,
         write: Any,
         refs: Request,
-        out: Results,
+        out: Written,
     ) -> None:
         self.writes = writes
         self._traced = cache(lambda function: inlined(partial(function, form)))
@@ -141,6 +142,7 @@ class _Consumer:
 
     def expect(self, first: Array) -> Callable[[Any, Array], Any]:
         """Tiles with no label and no padding, the majority, skip masks: half the instructions."""
+        assert self.refs.labelled is not None
         masked = self.refs.labelled[lax.div(self.job.row, TILE), lax.div(first, TILE)] != 0
         if self.class_range is not None:
             masked |= (first < self.class_range[0]) | (first + TILE > self.class_range[1])
@@ -208,7 +210,9 @@ class _Consumer:
 
     def end(self, state: RowStats | None) -> None:
         if state is not None:
-            over_threads = inlined(partial(merge, _Threads(), steep=self.form.steep))
+            over_threads = inlined(
+                partial(merge, _Threads(), fix_ties=self.form.needs_tanh_tie_fix)
+            )
             row = over_threads([state], self.scale)
             at = (self.job.share, self.at)
             jax.tree.map(lambda ref, x: store(ref.at[at], x, None), self.out.rows, row)

@@ -3,9 +3,11 @@
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+from jax import Array
 
 from jaxloss._backends.hopper.partials import nothing
-from jaxloss._math.stats import Form, RowStats
+from jaxloss._backends.xla.half_logits import Code
+from jaxloss._math.stats import Form, RowStats, Sums
 
 LINE = 64  # The bfloat16 entries in the 128 bytes that the tensor cores and the TMA swizzle.
 # For each class axis, the multiples that the TMA needs the weight's two dimensions to be.
@@ -21,26 +23,32 @@ NO_STATISTICS = ("only_logits", "gradient")
 class Request(NamedTuple):
     """The inputs of the kernel that forms the logits."""
 
-    label: Any
-    hidden: Any
-    weight: Any
-    bias: Any
-    adapter: Any  # More features: a pair like `hidden` and `weight`, or None.
-    scale: Any  # A scalar, or a value for each row. The same goes for the fields of `code`.
-    needed: Any  # The rows to compute. The results of the others may hold anything.
-    class_range: Any  # The start and stop of the columns that are not padding, if any are.
-    shift: Any = None  # For the exponentials and the gradient.
-    d_sums: Any = None  # For the gradient.
-    code: Any = None  # For `half_logits`.
-    matrix: Any = None  # For the exponentials, which are written into it.
+    label: Array
+    hidden: Array
+    weight: Array
+    bias: Array | None
+    adapter: (
+        tuple[Array, Array] | None
+    )  # More features: a pair like `hidden` and `weight`, or None.
+    scale: (
+        Array | None
+    )  # A scalar, or a value for each row. The same goes for the fields of `code`.
+    needed: Array | None  # The rows to compute. The results of the others may hold anything.
+    class_range: (
+        tuple[Array, Array] | None
+    )  # The start and stop of the columns that are not padding, if any are.
+    shift: Array | None = None  # For the exponentials and the gradient.
+    d_sums: Sums | None = None  # For the gradient.
+    code: Code | None = None  # For `half_logits`.
+    matrix: Array | None = None  # For the exponentials, which are written into it.
     # `head_kernel` fills these in.
-    labelled: Any = None  # Whether each tile holds a label.
+    labelled: Array | None = None  # Whether each tile holds a label.
     bands: Any = None  # See `Matmul.launch`.
 
     @property
-    def pairs(self) -> list[tuple[Any, Any]]:
+    def pairs(self) -> list[tuple[Array, Array]]:
         """The operands whose products add up to the logits."""
-        return [(self.hidden, self.weight), *[self.adapter] * (self.adapter is not None)]
+        return [(self.hidden, self.weight), *([] if self.adapter is None else [self.adapter])]
 
     def matrix_dtype(self, writes: Writes) -> Any:
         return np.float32 if writes in ("logits", "only_logits") else self.hidden.dtype
@@ -52,18 +60,18 @@ class Request(NamedTuple):
 class HiddenRequest(NamedTuple):
     """The inputs of the matmul for the gradient of the hidden states."""
 
-    matrix: Any  # The gradient of the logits, without any factors on its rows.
-    weight: Any
-    count: Any  # The number of rows that count. The others may hold anything.
+    matrix: Array  # The gradient of the logits, without any factors on its rows.
+    weight: Array
+    used: Array  # The number of rows that count. The others may hold anything.
 
 
 class WeightRequest(NamedTuple):
     """The inputs of the matmul for the gradient of the weight."""
 
-    matrix: Any  # Rows from `count` up to the next multiple of `LINE` must be finite.
-    hidden: Any  # It must be 0 in those rows.
-    count: Any
-    scale: Any
-    outer: Any  # `[1, classes]` and `[1, features]`.
-    total: Any  # If given, the result is added to this float32 array, in place.
-    overwrites: Any  # Whether to disregard what `total` holds.
+    matrix: Array  # Rows from `used` up to the next multiple of `LINE` must be finite.
+    hidden: Array  # It must be 0 in those rows.
+    used: Array
+    scale: Array | None
+    outer: tuple[Array, Array] | None  # `[1, classes]` and `[1, features]`.
+    total: Array | None  # If given, the result is added to this float32 array, in place.
+    overwrites: Array | None  # Whether to disregard what `total` holds.

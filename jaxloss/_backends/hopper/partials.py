@@ -1,7 +1,6 @@
 """The arithmetic of the dense and head kernels: `_math.stats` and its gradient, on tiles."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxloss._backends.scaled_exp import unit_gradient
-from jaxloss._backends.xla_gpu import gradient
+from jaxloss._backends.base import LossVjp
+from jaxloss._backends.xla import gradient
 from jaxloss._math import stats
 from jaxloss._math.leader import Leader, challenge
+from jaxloss._math.scaled_exp import unit_gradient
 from jaxloss._math.stats import Argmax, Block, Form, RowStats, Sums, keep
 
 _NO_COLUMN = np.int32(2**30)
@@ -31,10 +31,6 @@ class RowInputs(NamedTuple):
     def model(self) -> Any:
         """An array with the shape of the rows. With soft labels, `row_mask` must be given."""
         return self.row_mask if self.label is None else self.label
-
-
-LossVjp = Callable[[Array, Sums, RowInputs], Sums]
-"""The cotangent of a row's sums, from its shift and those sums. It runs inside the kernel."""
 
 
 class Edge(NamedTuple):
@@ -109,7 +105,7 @@ def absorb_soft(
         leader, loser = challenge(leader, piece, column + tile.start)
         losers.append(loser)
     shift = jnp.maximum(so_far.shift, stats.shift_for(leader.logit, form))
-    earlier = stats.rebase(so_far.sums, so_far.shift, shift, rows.scale, form.steep)
+    earlier = stats.rebase(so_far.sums, so_far.shift, shift, rows.scale, form.needs_tanh_tie_fix)
     sums = stats.add(*(stats.class_terms(x, column, None, shift) for x in losers), earlier)
     if so_far.argmax is not None and so_far.soft_argmax is not None:
         logits = [keep(x.class_mask, x.values, -jnp.inf) for x in pieces]
@@ -146,7 +142,9 @@ def _absorb(
     largest = functools.reduce(jnp.maximum, entries).astype(jnp.float32)
     if so_far.top is None:
         shift = jnp.maximum(so_far.shift, stats.shift_for(largest, form))
-        earlier = stats.rebase(so_far.sums, so_far.shift, shift, rows.scale, form.steep)
+        earlier = stats.rebase(
+            so_far.sums, so_far.shift, shift, rows.scale, form.needs_tanh_tie_fix
+        )
     else:
         shift, earlier = so_far.shift, so_far.sums
         so_far = so_far._replace(top=jnp.maximum(so_far.top, largest))
@@ -177,7 +175,7 @@ def conclude(form: Form, row: RowStats, scale: Array | None) -> RowStats:
     """Turns the target's logit into `shifted_target`, once the row's shift is final."""
     assert row.target_logit is not None
     score = stats.score(row.target_logit, form)
-    shifted_target = stats.distance_from(row.shift, score, scale, form.steep)
+    shifted_target = stats.distance_from(row.shift, score, scale, form.needs_tanh_tie_fix)
     return row._replace(sums=row.sums._replace(shifted_target=shifted_target), target_logit=None)
 
 
@@ -202,7 +200,9 @@ def complete(block: Block, row: RowStats) -> RowStats:
 
 def find_cotangent(loss_vjp: LossVjp, row: RowStats, rows: RowInputs) -> tuple[Sums, Any]:
     """The cotangents of each row's sums, and its target for the second pass."""
-    d_sums: Any = gradient.scaled_cotangent(loss_vjp(row.shift, row.sums, rows), rows.scale)
+    d_sums: Any = gradient.scaled_cotangent(
+        loss_vjp(row.shift, row.sums, rows.row_mask, rows.others), rows.scale
+    )
     if rows.label is None:
         return d_sums._replace(target_mass=None, has_target=None), row.target
     # The label is made to depend on the cotangents. Otherwise the compiler would save each of the

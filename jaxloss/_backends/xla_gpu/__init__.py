@@ -1,1 +1,0 @@
-"""Plain XLA formulations of the row statistics and their gradient that suit a CUDA GPU."""

@@ -1,0 +1,192 @@
+"""Puts the fused head's operands in a `shard_map`, and decides what its collectives send.
+
+An operand that shards share is gathered in the matmuls' type, and its gradient is summed in the
+`reduce_dtype`. But JAX gives a gradient the type of its operand. So such an operand is *widened*
+again after the gather. XLA cancels that against the cast before the matmuls, so no wide copy is
+made.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AxisType, PartitionSpec
+
+from jaxloss._head.placement import Placement
+from jaxloss._jax.borrow import borrow_derivative
+from jaxloss._math.tile import Tile, map_tile
+from jaxloss._sharding.axes import Arrays, shard_start, vary, varying
+from jaxloss._sharding.layout import (
+    Layout,
+    axes_of,
+    constrain,
+    count_shards,
+    explicit_spec,
+    fold,
+    mesh_of,
+    pad_to,
+    place,
+    spec_for,
+    unfold,
+)
+
+
+class Exchange(NamedTuple):
+    """The types in which devices exchange the hidden states or the weight."""
+
+    gathered: np.dtype
+    summed: np.dtype
+
+    @property
+    def wide(self) -> np.dtype:
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.promote_types(self.gathered, self.summed)
+
+    def placed(self, x: Array, layout: Layout, mesh: Any) -> Array:
+        """Outside the `shard_map`: `x` in `layout`, for which the compiler may gather it."""
+        narrow = lax.stop_gradient(x).astype(self.gathered)
+        if narrow.dtype.itemsize < x.dtype.itemsize:
+            narrow = lax.optimization_barrier(narrow)  # Or XLA may cast after the gather.
+        narrow, auto = place(narrow, layout, mesh), axes_of(mesh, AxisType.Auto)
+        if narrow.dtype != self.wide or narrow.dtype != x.dtype:
+            of_auto = [tuple(name for name in axes if name in auto) for axes in layout]
+            narrow = constrain(narrow, dict(enumerate(of_auto)), mesh)
+        values = narrow.astype(self.wide)
+        return borrow_derivative(values, lambda x: place(x.astype(self.wide), layout, mesh), x)
+
+    def shared(self, x: Array, layout: Layout, axes: frozenset[Any]) -> Array:
+        """Inside it: `x`, gathered over `layout` and varying over `axes`.
+
+        The transposes of those two steps are a reduce-scatter and an all-reduce of its result.
+        """
+
+        def in_type(dtype: np.dtype, x: Array) -> Array:
+            x = vary(x.astype(dtype), axes)
+            for axis, names in enumerate(layout):
+                x = lax.all_gather(x, names, axis=axis, tiled=True) if names else x
+            return x.astype(self.wide)
+
+        values = in_type(self.gathered, lax.stop_gradient(x))
+        return borrow_derivative(values, functools.partial(in_type, self.summed), x)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    """How one array enters the `shard_map`."""
+
+    layout: Layout
+    exchange: Exchange | None = None
+
+
+def on_shards(
+    function: Callable[[Tile, bool], tuple[Arrays, Arrays]],
+    tile: Tile,
+    placement: Placement | None,
+    reduce_dtype: np.dtype | None,
+    widens_weight: bool,
+) -> tuple[Arrays, Arrays]:
+    """Calls `function` on each device's tile, with the batch flattened, and says if it is widened.
+
+    It returns results for each token, which get the batch shape back here, and totals. Classes and
+    tokens are padded with zeros until they divide evenly over their shards.
+    """
+    leader, matmuls, asked = tile.head.hidden, tile.head.matmuls, reduce_dtype is not None
+    batch = leader.shape[:-1]
+    exchange = Exchange(matmuls.dtype, tile.head.dtype if reduce_dtype is None else reduce_dtype)
+
+    def local(tile: Tile, axes: frozenset[Any], gathers: tuple[Layout | None, ...]) -> Any:
+        """The hidden states and the weight are widened where `gathers` has a layout."""
+        hidden, weight = (
+            x if layout is None else exchange.shared(x, layout, axes)
+            for x, layout in zip((tile.head.hidden, tile.head.weight), gathers, strict=True)
+        )
+        tile, shape = tile.with_head(hidden=hidden, weight=weight), hidden.shape[:-1]
+        flat = map_tile(tile, by_token=lambda x: x.reshape(math.prod(shape), x.shape[-1]))
+        each, totals = function(flat, gathers[1] is not None)
+        return jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), each), totals
+
+    if placement is None or math.prod(batch) == 0:
+        tile = jax.tree.map(lambda x: place(x, (), mesh_of(leader)), tile)
+        axes, operands = varying(tile), (tile.head.hidden, tile.head.weight)  # In a user's map.
+        return local(
+            tile, axes, tuple(() if asked and varying(x) != axes else None for x in operands)
+        )
+
+    mesh, tokens, classes = placement.mesh, placement.tokens, placement.classes
+    for_tokens, for_weight = placement.gather_tokens_over, placement.gather_weight_over
+    token_axes = sum(tokens, ())
+    widened = any(for_tokens) or (asked and bool(classes)), bool(token_axes) and widens_weight
+
+    def resized(x: Array, sizes: tuple[int, ...]) -> Array:
+        """Pads or cuts the batch dimensions, each Explicit shard by itself, so no token moves."""
+        if x.shape[: len(sizes)] == sizes:
+            return x
+        x = place(x, shown := explicit_spec(leader)[:-1], mesh)
+        for axis, size in enumerate(sizes):
+            if change := (size - x.shape[axis]) // (parts := count_shards(mesh, shown[axis])):
+                x = fold(x, axis, parts)
+                widths = [(0, change * (i == axis + 1), 0) for i in range(x.ndim)]
+                x = unfold(lax.pad(x, jnp.zeros((), x.dtype), widths), axis)
+        return x
+
+    def spread(x: Array, entry: _Entry) -> Array:
+        for axis, axes in enumerate(entry.layout):
+            if x.shape[axis] % (count := count_shards(mesh, axes)):
+                shown = explicit_spec(x)
+                x = pad_to(place(x, (*shown[:axis], (), *shown[axis + 1 :]), mesh), axis, count)
+        return (place if entry.exchange is None else entry.exchange.placed)(x, entry.layout, mesh)
+
+    def by_class(axis: int, others: Layout = ((), ())) -> Layout:
+        return tuple(classes * (i == axis) + axes for i, axes in enumerate(others))
+
+    split = tuple(a + b for a, b in zip(tokens, for_tokens, strict=True))
+    sizes = tuple(n + -n % count_shards(mesh, axes) for n, axes in zip(batch, split, strict=True))
+    tile = map_tile(tile, by_token=lambda x: resized(x, sizes))
+    entries = map_tile(
+        tile,
+        by_token=lambda _: _Entry((*tokens, ())),
+        by_class=lambda _, axis: _Entry(by_class(axis)),
+        shared=lambda _: _Entry(()),
+    )
+    if widened[0]:
+        entries = entries.with_head(hidden=_Entry((*split, ()), exchange))
+    if widened[1]:
+        entries = entries.with_head(
+            weight=_Entry(by_class(matmuls.class_axis, for_weight), exchange)
+        )
+    if (teacher := entries.teacher) is not None:
+        theirs = teacher.matmuls
+        weight = _Entry(by_class(theirs.class_axis), Exchange(theirs.dtype, theirs.dtype))
+        entries = entries._replace(teacher=teacher.replace(weight=weight))
+
+    def on_shard(tile: Tile) -> tuple[Arrays, Arrays]:
+        options, columns = tile.options, tile.columns
+        options = options.replace(
+            vocab_axes=options.vocab_axes + classes, batch_axes=options.batch_axes + token_axes
+        )
+        width = -(-all_classes // count_shards(mesh, classes))
+        columns = columns._replace(first=columns.first + shard_start(width, classes))
+        gathers = for_tokens if widened[0] else None, for_weight if widened[1] else None
+        return local(
+            tile._replace(options=options, columns=columns),
+            frozenset(classes + token_axes),
+            gathers,
+        )
+
+    all_classes, tile = tile.head.classes, jax.tree.map(spread, tile, entries)
+    specs = jax.tree.map(lambda x, entry: spec_for(x, entry.layout), tile, entries)
+    results = PartitionSpec(*(axes or None for axes in tokens)), PartitionSpec()
+    each, totals = jax.shard_map(
+        on_shard, mesh=mesh, in_specs=(specs,), out_specs=results, check_vma=placement.check_vma
+    )(tile)
+
+    def restore(x: Array) -> Array:
+        return place(resized(x, batch), explicit_spec(leader)[:-1], mesh)
+
+    return jax.tree.map(restore, each), totals

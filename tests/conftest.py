@@ -26,7 +26,7 @@ pytest_plugins = ["tests.sharing"]
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
 if importlib.util.find_spec("jax_plugins") is None:
     # Compiling takes most of the time. Set XLA_FLAGS, even to nothing, to test optimised code.
-    flags = "--xla_backend_optimization_level=0"
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     if jax.__version_info__ < (0, 11):  # Its older code generator takes a third of the time.
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)

@@ -19,6 +19,7 @@ PUBLIC_MODULES = ("jaxloss", "jaxloss.compat.optax", "jaxloss.compat.paddle", "j
 
 axis_types = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
 
+REFUSED = "the kernel refuses, as documented"
 KERNEL_PARAM = pytest.param("mosaic_gpu", marks=pytest.mark.kernel)
 
 
@@ -189,7 +190,7 @@ def running_kernels():
 
 
 def kernel_loss(logits, labels, **options):
-    """`plain_loss` by the kernel, or by XLA for input that the kernel is documented to refuse.
+    """`plain_loss` by the kernel. The test is skipped at input that it is documented to refuse.
 
     A refusal of any other input fails the test.
     """
@@ -207,7 +208,7 @@ def kernel_loss(logits, labels, **options):
         }
         if not any(applies and reason in str(error) for reason, applies in documented.items()):
             raise
-    return plain_loss(logits, labels, implementation="xla", **options)
+        pytest.skip(f"{REFUSED}: {error}")
 
 
 def options_for(loss, options, spare="class_weights"):

@@ -1,7 +1,8 @@
 """Shares the suite between CI's two versions of JAX, and records that no test falls between them.
 
-`--share oldest` and `--share newest` each take half of a test's parameters, unless a marker says
-otherwise. The kernels' interpreter is slow, so it runs only a sample of each test's cases.
+`--share oldest` and `--share newest` each take half of a test's cases, unless a marker says
+otherwise. Both take a quick test with one case. Of a slow test with several parameters they take
+enough cases to try each value of each. The kernels' interpreter runs only a sample.
 With `--ledger DIR`, a run lists the tests that some share should run in `DIR/wanted.*`, and those
 that it ran in `DIR/ran.*`.
 """
@@ -12,6 +13,8 @@ import os
 from pathlib import Path
 
 import pytest
+
+from tests.helpers import REFUSED
 
 SHARES = ("oldest", "newest")
 # Only the newest JAX has the kernels' interpreter.
@@ -24,23 +27,50 @@ def pytest_addoption(parser):
     parser.addoption("--ledger", type=Path, help="a folder for the tests wanted and run")
 
 
+def values_in(item):
+    """Its value of each `parametrize` mark and of each parametrised fixture."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    marks = (mark.args[0] for mark in item.iter_markers("parametrize"))
+    groups = [(names,) if isinstance(names, str) else tuple(names) for names in marks]
+    groups += [(name,) for name in params if not any(name in group for group in groups)]
+    return {(group, *(id(params[name]) for name in group)) for group in groups}
+
+
+def covering(items):
+    """The quick ones among a test's cases, and enough others to have every value."""
+    taken = [item for item in items if not item.get_closest_marker("slow")] or items[:1]
+    missing = set().union(*map(values_in, items)).difference(*map(values_in, taken))
+    while missing:
+        taken.append(max(items, key=lambda item: len(values_in(item) & missing)))
+        missing -= values_in(taken[-1])
+    return taken
+
+
 def takers(items):
     """The shares that take each item."""
-    found, cases, interpreted = {}, collections.defaultdict(list), collections.defaultdict(list)
+    found, tests = dict.fromkeys(items, frozenset()), collections.defaultdict(list)
     # In the order of a hash, since that of a grid would tie one parameter to the share.
     for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
-        marked = [shares for name, shares in TAKEN_BY.items() if item.get_closest_marker(name)]
-        found[item] = marked[0] if marked else set(SHARES)
-        if not marked:
-            cases[item.nodeid.partition("[")[0]].append(item)
-        elif item.get_closest_marker("kernel") and not item.get_closest_marker("gpu"):
-            interpreted[item.nodeid.partition("[")[0]].append(item)
-    for some in interpreted.values():
-        found |= {item: set() for item in some[max(SAMPLED, len(some) // 4) :]}
-    for some in cases.values():
-        if len(some) > 1:
-            found |= {item: {SHARES[i % 2]} for i, item in enumerate(some)}
+        marker = next((name for name in TAKEN_BY if item.get_closest_marker(name)), None)
+        tests[item.nodeid.partition("[")[0], marker].append(item)
+    for (name, marker), cases in tests.items():
+        if marker == "kernel":
+            cases = [item for item in cases if not item.get_closest_marker("gpu")]
+            cases = [item for item in cases if not repeats_an_option(item)]
+            whole = [item for item in cases if item.get_closest_marker("every_jax")]
+            cases = whole or cases[: max(SAMPLED, len(cases) // 4)]
+            found |= dict.fromkeys(cases, TAKEN_BY[marker])
+        elif marker or (len(cases) == 1 and not cases[0].get_closest_marker("slow")):
+            found |= dict.fromkeys(cases, TAKEN_BY.get(marker, SHARES))
+        else:
+            turns = enumerate(covering(cases), hashlib.sha256(name.encode()).digest()[0])
+            found |= {item: {SHARES[i % 2]} for i, item in turns}
     return found
+
+
+def repeats_an_option(item):
+    """A test of the head's options on the kernel. `test_backends.py` has the kernel's own part."""
+    return "route" in item.fixturenames and item.nodeid.startswith("tests/head/")
 
 
 def record(config, kind, names):
@@ -70,6 +100,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.when == "call" and not report.skipped:
+    if report.when == "call" and (not report.skipped or REFUSED in str(report.longrepr)):
         record(item.config, "ran", [item.nodeid, item.nodeid.partition("::")[0]])
     return report

@@ -98,6 +98,7 @@ def test_published_tables_are_the_stored_runs():
     assert tables.filled(page.replace("| floor |", "| ceiling |")) == page
 
 
+@pytest.mark.oldest_jax
 def test_the_published_chart_is_the_stored_runs(tmp_path):
     chart = pytest.importorskip("bench.chart", exc_type=ModuleNotFoundError)
     runs = sorted(ROOT.glob("bench/results/*.json"), reverse=True)

@@ -237,6 +237,7 @@ def test_vmap_over_the_masks_alone():
 
 @axis_types
 @pytest.mark.parametrize("style", ["plain", "sharded", "shard_map"])
+@pytest.mark.slow
 def test_split_classes(kind, style):
     mesh, split = cpu_mesh(kind=kind), P("data", "model")
 
@@ -256,6 +257,7 @@ def test_split_classes(kind, style):
 
 @axis_types
 @pytest.mark.parametrize("has", [HAS[:, :7], HAS[2, :7], HAS[:, :1]], ids=["all", "class", "row"])
+@pytest.mark.slow
 def test_a_host_mask_on_classes_that_do_not_divide(kind, has):
     x, soft, options = X[:, :7], SOFT[:, :7], {"class_mask": has, **OPTIONS}
     sharded = functools.partial(jaxloss.sharded_cross_entropy, mesh=cpu_mesh(kind=kind))

@@ -40,6 +40,7 @@ def test_only_a_large_call_traces_the_formulation_for_gpus(monkeypatch):
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("softcap", [None, 5.0])
 @pytest.mark.parametrize("shape", [(5, 43), (5, 19, 3)], ids=str)
+@pytest.mark.slow
 def test_slabs_with_ties_and_garbage(shape, softcap, soft):
     classes = shape[1] - 2
     x, labels = problem(shape, 1, soft=soft, classes=classes)

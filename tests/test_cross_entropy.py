@@ -63,6 +63,7 @@ def test_wide_rows_with_labels_at_both_ends(loss, width):
     check(loss, x, np.array([0, width - 1, width - 20, width // 2]), label_smoothing=0.1)
 
 
+@pytest.mark.slow
 def test_paddles_largest_shape():
     check(jaxloss.cross_entropy, *problem((1023, 38512)), reduction="sum")
 

@@ -39,6 +39,7 @@ FRAMEWORK_RECIPES = {
 
 @pytest.mark.every_jax
 @pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.slow
 def test_examples(page):
     exec(EXAMPLES[page], {"__name__": page})
 

@@ -148,6 +148,7 @@ def test_the_entropy_skips_minus_infinity_and_ignored_rows():
 
 @axis_types
 @pytest.mark.parametrize("style", ["plain", "shard_map"])
+@pytest.mark.slow
 def test_split_classes(kind, style):
     mesh, split, rows = cpu_mesh(kind=kind), P("data", "model"), P("data")
 

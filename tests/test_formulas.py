@@ -77,6 +77,7 @@ def on_head(name, hidden, weight, **options):
 
 @every_formula
 @pytest.mark.parametrize("route", ["xla", "shard_map", *slow("autodiff", "sweep")])
+@pytest.mark.slow
 def test_on_logits(name, route):
     def loss(x):
         if route != "shard_map":

@@ -37,6 +37,7 @@ def call(name, implementation):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_forward_mode_agrees_with_the_custom_rule(name):
     (forward, x), (reverse, _) = call(name, "autodiff"), call(name, None)
     value, tangent = jax.jit(lambda x: jax.jvp(forward, (x,), (DIRECTION,)))(x)
@@ -47,6 +48,7 @@ def test_forward_mode_agrees_with_the_custom_rule(name):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_the_hessian_is_the_slope_of_the_gradient(name):
     function, x = call(name, "autodiff")
 

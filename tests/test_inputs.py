@@ -23,6 +23,7 @@ def have_nan(*arrays):
 
 
 @pytest.mark.parametrize("name", MASKED)
+@pytest.mark.slow
 def test_a_floating_mask(name):
     floats, others = arguments(name, rows=6)
     others["mask"] = np.array([1, 1, 0, 1, 0, 1], bool)
@@ -53,6 +54,7 @@ def test_a_floating_mask(name):
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8, np.int64])
 @pytest.mark.parametrize("axis", [-1, 0])
 @pytest.mark.parametrize("name", ["cross_entropy", "nll_loss", "cross_entropy_from_probs"])
+@pytest.mark.slow
 def test_one_hot_labels_of_any_type(name, axis, dtype):
     loss = functools.partial(getattr(jaxloss, name), axis=axis)
     x, one_hot = (np.moveaxis(each, -1, axis) for each in (abs(X), np.eye(5, dtype=dtype)[Y]))
@@ -121,6 +123,7 @@ MEANS = {
 
 
 @pytest.mark.parametrize("name", MEANS)
+@pytest.mark.slow
 def test_signed_weights_make_no_mean(name):
     mean = MEANS[name]
     step = jax.jit(checkify.checkify(jax.value_and_grad(lambda x, w: mean(x, weights=w))))
@@ -170,6 +173,7 @@ def test_an_index_and_its_one_hot_agree_whatever_the_other_entries_hold(name, ro
 
 @pytest.mark.parametrize("cotangent", [INF, NAN])
 @pytest.mark.parametrize("name", MEANS)
+@pytest.mark.slow
 def test_ignored_rows_get_no_gradient_from_an_infinite_cotangent(name, cotangent):
     def mean(x, weights):
         return MEANS[name](x, weights=weights, num_classes=5)
@@ -225,6 +229,7 @@ def test_a_softcap_with_a_tiny_temperature(loss, spread):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
+@pytest.mark.slow
 def test_the_head_with_a_softcap_and_a_tiny_temperature(schedule, dtype):
     hidden, table = (jnp.asarray(x, dtype) for x in (HIDDEN * 1e4, TABLE))
     options = {"softcap": 30.0, "temperature": 1e-8}

@@ -28,6 +28,7 @@ def with_vjp(function, x, cotangent, *traced):
     [[40, 10, 30, 30], [40, 0, 40, 30], [0, 40, 70, 0], [0, 0, 0, 110], [31, 1, 32, 1]],
     ids=str,
 )
+@pytest.mark.slow
 def test_sequence_softmax(sequence_softmax, lengths, tail):
     x, cotangent = normal((110, *tail)), normal((110, *tail), 1)
     ids = np.repeat(np.arange(5), [*lengths, 110 - sum(lengths)])

@@ -119,6 +119,7 @@ def test_soft_labels(axis, masked):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_broadcasting(name, logits, labels):
     y = np.random.default_rng(1).random(labels) * 5
     with jax.numpy_rank_promotion("allow"):
@@ -201,6 +202,7 @@ def test_transforms_by_the_gpu_route(name, shape, axis):
 @axis_types
 @pytest.mark.parametrize("name", [INTEGER, SOFT])
 @pytest.mark.parametrize("by_class", [False, True])
+@pytest.mark.slow
 def test_meshes(kind, name, by_class):
     mesh, (x, y) = cpu_mesh(kind=kind), problem((8, 512), soft=name == SOFT)
     where = random_mask(x.shape if by_class else 8)
@@ -283,6 +285,7 @@ def test_bad_arguments(call, error, message):
 
 @pytest.mark.parametrize("label", [-1, -(2**32), 3, 2**32 + 1])
 @pytest.mark.parametrize("where", [None, np.array([[True, False, True]])])
+@pytest.mark.slow
 def test_labels_out_of_range_do_not_wrap(label, where):
     """A negative one is padding, and a large one gives NaN. Neither has a gradient."""
     x, y = f32([[1, 2, 3]]), np.array([label])
@@ -345,6 +348,7 @@ def test_a_single_logit_does_not_broadcast_over_classes():
 
 @pytest.mark.parametrize("padding", [np.int32(-1), np.int32(255), np.uint8(255), np.int8(-100)])
 @pytest.mark.parametrize("masked", [jnp.where, lambda kept, loss, _: kept * loss], ids=["if", "*"])
+@pytest.mark.slow
 def test_padding_that_is_masked_afterwards(padding, masked):
     x, y = problem((4, 200))
     y = np.where([1, 0, 1, 0], y % 100, padding).astype(padding.dtype)

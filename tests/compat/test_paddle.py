@@ -28,6 +28,7 @@ def on_shards(mesh, **options):
 @axis_types
 @pytest.mark.parametrize("label_shape", [(4, 3), (4, 3, 1)])
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.slow
 def test_the_sharded_operator(kind, label_shape, inside):
     mesh, (x, y) = cpu_mesh(kind=kind), problem((4, 3, 16))
     want = oracle.dense(x, y, ignore_index=y[0, 0], reduction="none")

@@ -24,6 +24,7 @@ def test_parameters_serve_as_arrays_and_options():
 
 
 @pytest.mark.oldest_jax
+@pytest.mark.slow
 def test_the_training_step_and_its_largest_batch(capsys):
     training.main(["--size", "tiny"])
     assert "\n| jaxloss | " in capsys.readouterr().out
@@ -32,6 +33,7 @@ def test_the_training_step_and_its_largest_batch(capsys):
     assert step.largest_batch(8, bytes_held(step.compiled(12)))[0] == 12
 
 
+@pytest.mark.slow
 def test_a_loss_inside_a_linen_scan_that_broadcasts_its_parameters():
     class Step(nn.Module):
         @nn.compact

@@ -25,6 +25,7 @@ def rounded(x, kernel, *args, **options):
 
 
 @pytest.mark.parametrize("build", [nnx_head, linen_head])
+@pytest.mark.slow
 def test_a_dot_general_of_its_own(build):
     parameters = {"kernel": TABLE.T, "bias": BIAS}
 

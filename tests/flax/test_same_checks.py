@@ -108,6 +108,7 @@ def test_shapes_and_types(method, given):
 
 
 @pytest.mark.parametrize(("method", "given"), cases(AMBIGUOUS))
+@pytest.mark.slow
 def test_warnings(method, given):
     def traced(head, **given):
         jax.eval_shape(lambda: method(head, **given))

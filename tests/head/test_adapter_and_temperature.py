@@ -48,6 +48,7 @@ def test_a_temperature_broadcasts():
 
 
 @pytest.mark.parametrize("bad", [0, -1, np.inf, np.nan])
+@pytest.mark.slow
 def test_a_bad_temperature_matters_only_where_the_token_counts(bad):
     def loss(hidden, temperature):
         return jaxloss.linear_cross_entropy(hidden, TABLE, LABELS, temperature=temperature)

@@ -44,7 +44,12 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=[*list(BUILDERS)[:-1], pytest.param("mosaic_gpu", marks=pytest.mark.kernel)])
+@pytest.fixture(
+    params=[
+        *list(BUILDERS)[:-1],
+        pytest.param("mosaic_gpu", marks=[pytest.mark.kernel, pytest.mark.every_jax]),
+    ]
+)
 def backend(request):
     return BUILDERS[request.param]()
 
@@ -99,7 +104,6 @@ def check_gradient(got, want, tile):
         near(x[at], y[at], 2**-7)
 
 
-@pytest.mark.every_jax
 @pytest.mark.parametrize("save", list(Save), ids=lambda save: save.name)
 @pytest.mark.parametrize("form", FORMS)
 def test_the_statistics_and_their_gradient(backend, form, save):
@@ -130,7 +134,6 @@ def test_the_statistics_and_their_gradient(backend, form, save):
     check_gradient(gradient, want, tile)
 
 
-@pytest.mark.every_jax
 @pytest.mark.parametrize("form", ["metrics", "smoothing"])
 def test_whole_rows(backend, form):
     tile = tile_for(backend, form)

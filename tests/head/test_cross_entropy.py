@@ -93,6 +93,7 @@ def test_every_option_but_smoothing(route, dtype):
 
 
 @schedules
+@pytest.mark.slow
 def test_the_gpu_formulation(schedule):
     arrays = head_problem((21,), 12, 2111, 2000)
     with gpu_formulation():
@@ -220,6 +221,7 @@ def test_the_weights_gradient_is_summed_in_float32(route, dtype):
 @pytest.mark.parametrize(
     ("top", "label"), [(200, 0), (50, 0), (35, 0), (25, 2100), (-300, 2100)], ids=str
 )
+@pytest.mark.slow
 def test_a_label_far_below_or_above_the_rest(route, dtype, top, label):
     table = np.zeros((2111, 2), jnp.dtype(dtype))
     table[2100, 0] = top
@@ -304,6 +306,7 @@ def test_mixed_second_derivatives(route):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_half_precision_tangents_at_a_zero_weight_and_an_ignored_token(dtype):
     hidden, table, labels = np.eye(3, 2, dtype=jnp.dtype(dtype)), TABLE.astype(dtype), [0, 2, -100]
 

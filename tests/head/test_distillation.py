@@ -83,6 +83,7 @@ def test_a_divergence_near_zero(name):
 
 @divergences
 @typed_routes(["stored", "fast"], ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_a_half_precision_student_close_to_its_teacher(name, route, dtype):
     """Rounding each softmax before the subtraction would leave no digit of this gradient."""
     hidden, table, _, _ = head_problem((5,), 8, 200, dtype=jnp.dtype(dtype))
@@ -130,6 +131,7 @@ def test_errors(change, message):
 
 
 @divergences
+@pytest.mark.slow
 def test_classes_that_both_biases_ban(name, route):
     hidden, table, _, _ = head_problem((5,), 3, 8)
     bias, options = f32([0] * 6 + [-np.inf] * 2), {"divergence": name, "beta": 0.2, **route}

@@ -37,6 +37,7 @@ def test_every_fill_bans_a_class_from_top_k_distillation(k, divergence, stored):
 
 
 @typed_routes(dtypes=("float32", "bfloat16", "float16"))
+@pytest.mark.slow
 def test_a_soft_cap_keeps_a_bias_of_minus_infinity(route, dtype):
     hidden, table, labels = HIDDEN.astype(dtype), TABLE.astype(dtype), np.full(24, 10)
 
@@ -130,6 +131,7 @@ def test_beta_is_checked_only_where_it_is_read():
 
 @pytest.mark.parametrize("precision", ["highest", "high", jax.lax.DotAlgorithmPreset.F32_F32_F32])
 @pytest.mark.parametrize("wide", ["weight", "adapter"])
+@pytest.mark.slow
 def test_a_precision_in_the_call_keeps_a_wider_operand(wide, precision):
     hidden, table, adapter = HIDDEN.astype(jnp.bfloat16), TABLE, None
     if wide == "adapter":

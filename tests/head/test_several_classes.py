@@ -91,6 +91,7 @@ def test_the_selection_is_exact_with_ties(length, k):
 
 @pytest.mark.parametrize("k", [1, 2, 300])
 @pytest.mark.parametrize("way", ["xla", "autodiff", "mesh", KERNEL_PARAM])
+@pytest.mark.slow
 def test_ties_and_banned_classes_go_to_the_lowest_id(way, k):
     logits = np.full(300, -INF, np.float32)
     logits[[299, 140, 7, 8]] = 2, 2, 1, 1

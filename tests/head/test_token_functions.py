@@ -59,6 +59,7 @@ def expected(name):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("schedule", ["fast", *slow("stored")])
+@pytest.mark.slow
 def test_on_one_device(name, schedule):
     got = jax.jit(step(fused, name, schedule=schedule, chunk_size=6))(HIDDEN, TABLE, SCALE)
     jax.tree.map(near, got, expected(name))

@@ -39,6 +39,7 @@ def test_each_tail(name, tail):
 
 
 @divergences
+@pytest.mark.slow
 def test_with_every_class_it_is_the_full_divergence(name):
     got = distil(HIDDEN, TABLE, *jaxloss.linear_top_k(*TEACHER, 9), divergence=name)
     close(got, jaxloss.linear_distillation_loss(HIDDEN, TABLE, *TEACHER, divergence=name))
@@ -46,6 +47,7 @@ def test_with_every_class_it_is_the_full_divergence(name):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("gap", [23, 400])
+@pytest.mark.slow
 def test_the_students_other_classes_keep_their_digits(gap, dtype):
     """Their mass is 1e-10 or far below float32's range, and the teacher gives them half."""
 
@@ -59,6 +61,7 @@ def test_the_students_other_classes_keep_their_digits(gap, dtype):
 
 @divergences
 @pytest.mark.parametrize("excess", [0, 1e-7, 1e-2])
+@pytest.mark.slow
 def test_a_teachers_mass_that_rounds_to_one_or_above(name, excess):
     def loss(logits):
         return on_logits(distil, logits, np.log([[0.5, 0.5]]) + excess, [[0, 1]], divergence=name)
@@ -96,6 +99,7 @@ def spoiled(array, value):
     ],
     ids=["repeated", "out of range", "raw logits", "NaN"],
 )
+@pytest.mark.slow
 def test_a_bad_teacher(log_p, ids, words):
     if words:
         with pytest.raises(ValueError, match=words):

@@ -190,6 +190,7 @@ def test_every_public_function_can_be_drawn():
 
 
 @pytest.mark.parametrize("seed", range(240 if LONG else 12))
+@pytest.mark.slow
 def test_a_drawn_program(seed):
     binders = (None, "vmap", *ON_DEVICES, None)
     check_program(seed, FUNCTIONS, ("float32", "float32", "bfloat16"), binders)

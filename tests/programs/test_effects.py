@@ -44,6 +44,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_step_has_no_effects(name):
     floats, others = arguments(name, rows=6)
     if "mask" in others:

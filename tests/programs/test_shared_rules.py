@@ -74,6 +74,7 @@ def in_turn(function, first, second):
 
 @pytest.mark.parametrize("mapped", [False, True], ids=["plain", "vmap"])
 @every_head
+@pytest.mark.slow
 def test_calls_that_freeze_different_inputs(name, mapped):
     """Under a shared `vmap`, JAX also remembers which of the residuals were mapped."""
     ours, plain = functools.partial(HEADS[name][0], **EXACT), HEADS[name][1]
@@ -84,6 +85,7 @@ def test_calls_that_freeze_different_inputs(name, mapped):
 
 @pytest.mark.parametrize("mapped", [False, True], ids=["plain", "vmap"])
 @pytest.mark.parametrize("route", ["beside a GPU", KERNEL_PARAM])
+@pytest.mark.slow
 def test_the_one_pass_rule_in_a_shared_jit(route, mapped, monkeypatch):
     """On a host with a GPU, large logits take that rule even if they lie on the CPU."""
     monkeypatch.setattr(common, "gpu_generations", lambda: {"9.0"})
@@ -139,6 +141,7 @@ def test_separate_jits_with_the_entropy():
 
 
 @every_head
+@pytest.mark.slow
 def test_a_frozen_reference_as_in_dpo(name):
     def gradients(function):
         def objective(hidden, table):
@@ -159,6 +162,7 @@ def precisions(function):
 
 
 @every_head
+@pytest.mark.slow
 def test_the_default_precision_is_read_at_the_call(name):
     def inside(hidden, table):
         with jax.default_matmul_precision("highest"):
@@ -175,6 +179,7 @@ def test_the_default_precision_is_read_at_the_call(name):
 
 
 @every_head
+@pytest.mark.slow
 def test_x64_inside_the_differentiated_function(name):
     def gradient(function):
         return jax.jit(jax.grad(lambda hidden: function(hidden, TABLE).sum()))(HIDDEN)
@@ -192,6 +197,7 @@ def doubled_matmuls():
 
 
 @every_head
+@pytest.mark.slow
 def test_a_patched_dot_general_reaches_no_call(name):
     def gradients(function):
         return jax.value_and_grad(lambda *a: function(*a).sum(), (0, 1))(HIDDEN, TABLE)
@@ -204,6 +210,7 @@ def test_a_patched_dot_general_reaches_no_call(name):
 
 
 @every_head
+@pytest.mark.slow
 def test_grad_of_grad_names_the_fix(name):
     def penalty(hidden, **options):
         inner = jax.grad(lambda hidden: HEADS[name][0](hidden, TABLE, **options).sum())

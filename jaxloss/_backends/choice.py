@@ -41,12 +41,16 @@ def _first(
     *earlier, last = backends
     reasons: dict[str, str] = {}
     for backend in earlier:
-        if not (
-            reason := declines(backend) if asked in (None, backend.name) else "was not asked for"
-        ):
+        reason = declines(backend) if asked in (None, backend.name) else "was not asked for"
+        if not reason:
             return backend, reasons
         reasons[backend.name] = reason
     return last, reasons
+
+
+def _logged_name(name: str, asked: Implementation | None) -> str:
+    """Under "autodiff" the definition runs, whichever back end was found."""
+    return "autodiff" if asked == "autodiff" else name
 
 
 def with_head_backend(
@@ -65,10 +69,8 @@ def with_head_backend(
     if not autodiff and all(x.hidden.size != 0 for x in tile.heads):
         schedule, why = _schedule(backend, sizes, options.reduction != "none")
     shown = jax.typeof(hidden).update(dtype=tile.head.matmuls.dtype)
-    name, details = (
-        "autodiff" if autodiff else backend.name,
-        f', schedule "{schedule or "unfused"}"{why}',
-    )
+    name = _logged_name(backend.name, options.implementation)
+    details = f', schedule "{schedule or "unfused"}"{why}'
     report_choice(f"head of {sizes.classes} classes on", shown, name, reasons, details)
     if schedule is None:
         return function(backend, None)
@@ -105,9 +107,7 @@ def dense_backend(values: Any, form: Form, implementation: Implementation | None
     backend, reasons = _first(
         DENSE_BACKENDS, implementation, lambda x: x.declines(values, form, implementation)
     )
-    report_choice(
-        form.kind, values, "autodiff" if implementation == "autodiff" else backend.name, reasons
-    )
+    report_choice(form.kind, values, _logged_name(backend.name, implementation), reasons)
     return backend
 
 
@@ -152,12 +152,7 @@ def softmax_of_spans(
     if implementation in (None, sequences.NAME):
         reason = sequences.declines(implementation, x, axes)
     if reason:
-        report_choice(
-            "sequences",
-            x,
-            "autodiff" if implementation == "autodiff" else "xla",
-            {sequences.NAME: reason},
-        )
+        report_choice("sequences", x, _logged_name("xla", implementation), {sequences.NAME: reason})
         return portable()
     report_choice("sequences", x, sequences.NAME, {})
     return sequences.softmax(implementation, x, offsets, bad, portable)

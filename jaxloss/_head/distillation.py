@@ -13,10 +13,9 @@ from jaxloss._head.reader import Reading
 from jaxloss._head.whole_rows import WholeRows
 from jaxloss._math import stats
 from jaxloss._math.divergences import divergence_terms
-from jaxloss._math.merge import Devices, merge
 from jaxloss._math.numerics import poison
 from jaxloss._math.outcomes import scaled_distance
-from jaxloss._math.stages import weighted, with_shares
+from jaxloss._math.stages import merge_shards, weighted, with_shares
 from jaxloss._math.stats import Block, Form, RowStats, keep, score, through_score
 from jaxloss._math.tile import Tile
 from jaxloss._sharding.axes import Arrays, Axes
@@ -59,8 +58,7 @@ class _Terms(WholeRows):
 
     def define(self, tile: Tile, logits: Array, fixed: None = None) -> Reading:
         teacher = self._of_teacher(tile)
-        blocks = tile.block(logits), teacher.block(teacher.head.logits())
-        log_q, log_p = (_log_softmax(x, self._merged(tile, x, stats.definition(x))) for x in blocks)
+        log_q, log_p = _defined(tile, logits), _defined(teacher, teacher.head.logits())
         terms = divergence_terms(self.divergence, tile.options.shares, log_p, log_q)
         return Reading(keep(tile.columns.class_mask, terms).sum(1, keepdims=True))
 
@@ -70,7 +68,7 @@ class _Terms(WholeRows):
             logits, row = self.backend.logits(each, measured=True)
             assert row is not None
             blocks.append(each.block(logits))
-            rows.append(self._merged(tile, blocks[-1], row))
+            rows.append(merge_shards(row, each.row_options))
         divergence = functools.partial(divergence_terms, self.divergence, tile.options.shares)
         block, matmuls = blocks[0], tile.head.matmuls
 
@@ -112,11 +110,11 @@ class _Terms(WholeRows):
         assert tile.teacher is not None
         return Tile(tile.teacher, tile.rows, tile.columns, tile.options.replace(form=self.teacher))
 
-    def _merged(self, tile: Tile, block: Block, row: RowStats) -> RowStats:
-        axes = self.axes(tile)
-        return (
-            merge(Devices(axes), [row], block.scale, block.form.needs_tanh_tie_fix) if axes else row
-        )
+
+def _defined(tile: Tile, logits: Array) -> Array:
+    """The log-probabilities in plain JAX."""
+    block = tile.block(logits)
+    return _log_softmax(block, merge_shards(stats.definition(block), tile.row_options))
 
 
 def _log_softmax(block: Block, row: RowStats) -> Array:

@@ -85,9 +85,6 @@ class ByDefinition(Reader):
 
     reader: Reader
 
-    def axes(self, tile: Tile) -> Axes:
-        return self.reader.axes(tile)
-
     def define(self, tile: Tile, logits: Array, fixed: Arrays = None) -> Reading:
         return self.reader.define(tile, logits, fixed)
 

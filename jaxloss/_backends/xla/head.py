@@ -159,39 +159,31 @@ class XlaHead:
         def by(matmuls: Matmuls, hidden: Array, weight: Array, d_logits: Any) -> Any:
             rounded = d_logits if isinstance(d_logits, Gradient) else matmuls.rounded(d_logits)
             d_hidden = _hidden_gradient(matmuls, weight, rounded) if needed[0] else None
-            return d_hidden, self._weight_gradient(matmuls, hidden, rounded, into.dtype) if needed[
-                1
-            ] else None
+            if not needed[1]:
+                return d_hidden, None
+            return d_hidden, self._weight_gradient(matmuls, hidden, rounded, into.dtype)
 
         both: Any = functools.partial(by, head.matmuls)
         if head.matmuls.dtype == np.float16 and not isinstance(d_logits, Gradient):
             # The scaling of float16 would overflow a tangent, so derivatives use float32 matmuls.
             both = differentiated_as(both, functools.partial(by, head.matmuls.wide))
         d_hidden, d_weight = both(head.hidden, head.weight, d_logits)
-        return (
-            d_hidden,
-            d_weight if d_weight is None or into.total is None else into.total + d_weight,
-        )
+        if d_weight is not None and into.total is not None:
+            d_weight = into.total + d_weight
+        return d_hidden, d_weight
 
     def _weight_gradient(
         self, matmuls: Matmuls, hidden: Array, d_logits: Gradient, dtype: np.dtype
     ) -> Array:
-        (hidden, factor), over, wide = (
-            matmuls.scaled_rows(hidden, d_logits.by_row),
-            0,
-            matmuls.compute_dtype,
-        )
+        hidden, factor = matmuls.scaled_rows(hidden, d_logits.by_row)
+        matrix, over, wide = d_logits.matrix, 0, matmuls.compute_dtype
         if matmuls.dtype == np.float32 and self.device.platform != "tpu":
             # In TF32 an H100 takes half as long again if neither operand has the summed axis last.
             # Flattening behind a barrier makes XLA carry out the transpose.
             flat, over = lax.optimization_barrier(hidden.T.ravel()), 1
             hidden = flat.reshape(hidden.shape[::-1])
         direct = factor is None and dtype == matmuls.dtype and wide != np.float64
-        sides = (
-            (hidden, over, d_logits.matrix, 0)
-            if matmuls.class_axis
-            else (d_logits.matrix, 0, hidden, over)
-        )
+        sides = (hidden, over, matrix, 0) if matmuls.class_axis else (matrix, 0, hidden, over)
         d_weight = matmuls.dot(*sides, dtype if direct else wide)
         return (d_weight if factor is None else d_weight * factor).astype(dtype)
 

@@ -10,8 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from jaxloss._backends.hopper import head_planner
-from jaxloss._backends.xla import dense, head
+from jaxloss._backends.planner import HARDWARE
+from jaxloss._backends.xla import dense
 
 INF, NAN = np.inf, np.nan
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -167,11 +167,9 @@ def cpu_slabs():
 
 def patch_head_bytes(patch, *, budget=None, tile=None):
     """Gives every back end of the head another budget, or tiles of another size."""
-    for platform, (usual_budget, usual_tile) in head.BYTES.items():
-        sizes = usual_budget if budget is None else budget, tile or usual_tile
-        patch.setitem(head.BYTES, platform, sizes)
-    patch.setattr(head_planner, "BUDGET", head_planner.BUDGET if budget is None else budget)
-    patch.setattr(head_planner, "TILE_BYTES", tile or head_planner.TILE_BYTES)
+    for name, usual in HARDWARE.items():
+        changed = usual._replace(budget=budget or usual.budget, tile_bytes=tile or usual.tile_bytes)
+        patch.setitem(HARDWARE, name, changed)
 
 
 def on_hopper():

@@ -1,5 +1,6 @@
 """Distillation through the fused head, from a teacher's own head or from its stored top classes."""
 
+import dataclasses
 from typing import get_args
 
 from jax import Array
@@ -47,6 +48,7 @@ def linear_distillation_loss(
     adapter: tuple[ArrayInput, ArrayInput] | None = None,
     layout: WeightLayout | None = None,
     chunk_size: int | None = None,
+    memory_budget: int | None = None,
     schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -95,6 +97,7 @@ def linear_distillation_loss(
         head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
         running = Running(
             chunk_size,
+            memory_budget,
             schedule,
             reduce_dtype,
             mesh,
@@ -127,7 +130,9 @@ def linear_distillation_loss(
             normalizer=normalizer,
         )
         form = check_teacher(head, teacher, inputs, num_classes, teacher_softcap)
-    each, totals = run_head(Distillation(divergence, form), head, inputs, settings, teacher)
+    loss = Distillation(divergence, form)
+    settings = dataclasses.replace(settings, footprint=loss.footprint)
+    each, totals = run_head(loss, head, inputs, settings, teacher)
     return public(each, *totals)
 
 
@@ -146,6 +151,7 @@ def linear_top_k_distillation_loss(
     adapter: tuple[ArrayInput, ArrayInput] | None = None,
     layout: WeightLayout | None = None,
     chunk_size: int | None = None,
+    memory_budget: int | None = None,
     schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -203,6 +209,7 @@ def linear_top_k_distillation_loss(
         head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
         running = Running(
             chunk_size,
+            memory_budget,
             schedule,
             reduce_dtype,
             mesh,

@@ -68,6 +68,7 @@ class HeadKeywords(_Rows, _Logits, total=False):
     adapter: tuple[ArrayInput, ArrayInput] | None
     layout: WeightLayout | None
     chunk_size: int | None
+    memory_budget: int | None
     schedule: Schedule | None
     precision: PrecisionLike
     preferred_element_type: DTypeLike | None

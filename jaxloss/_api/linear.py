@@ -54,6 +54,7 @@ def linear_cross_entropy(
     adapter: tuple[ArrayInput, ArrayInput] | None = None,
     layout: WeightLayout | None = None,
     chunk_size: int | None = None,
+    memory_budget: int | None = None,
     schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -130,6 +131,7 @@ def linear_cross_entropy(
         head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
         running = Running(
             chunk_size,
+            memory_budget,
             schedule,
             reduce_dtype,
             mesh,
@@ -194,6 +196,7 @@ def linear_log_probs(
     adapter: tuple[ArrayInput, ArrayInput] | None = None,
     layout: WeightLayout | None = None,
     chunk_size: int | None = None,
+    memory_budget: int | None = None,
     schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -228,6 +231,7 @@ def linear_log_probs(
         head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
         running = Running(
             chunk_size,
+            memory_budget,
             schedule,
             reduce_dtype,
             mesh,

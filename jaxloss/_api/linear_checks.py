@@ -43,6 +43,7 @@ class Running(NamedTuple):
     """The keywords that say how the head is to run, as the caller gave them."""
 
     chunk_size: int | None
+    memory_budget: int | None
     schedule: Schedule | None
     reduce_dtype: DTypeLike | None
     mesh: AnyMesh | None
@@ -96,6 +97,7 @@ def prepare_head(
     checks.one_of("schedule", running.schedule, (None, *get_args(Schedule)))
     if chunk_size is not None and (chunk_size := checks.static_int("chunk_size", chunk_size)) < 1:
         raise ValueError(f"chunk_size counts tokens and must be positive, got {chunk_size}")
+    budget = _check_budget(running.memory_budget)
     operands = [(x.hidden, x.weight) for x in heads if x]
     mesh, named, bound_names = _check_names(running, operands, hidden.ndim - 1)
     by_token = temperature is not None and checks.as_array("temperature", temperature).ndim
@@ -123,10 +125,19 @@ def prepare_head(
         placement = choose_placement(
             mesh, hidden, head.weight, head.matmuls.class_axis, named, mapping
         )
-    settings = Settings(
-        chunk_size, running.schedule, placement, _float_type("reduce_dtype", running.reduce_dtype)
-    )
-    return inputs, settings
+    reduce_dtype = _float_type("reduce_dtype", running.reduce_dtype)
+    return inputs, Settings(chunk_size, budget, running.schedule, placement, reduce_dtype)
+
+
+def _check_budget(budget: Any) -> int | None:
+    if budget is None:
+        return None
+    if isinstance(budget, bool) or not isinstance(budget, int | np.integer) or budget < 1:
+        raise ValueError(
+            "memory_budget counts bytes and must be a positive Python integer, such as 4 * 2**30 "
+            f"for 4 GiB; got {budget!r}"
+        )
+    return int(budget)
 
 
 def masks_of(head: Head, inputs: Inputs) -> Masks:

@@ -72,6 +72,7 @@ def linear_token_loss(
     adapter: tuple[ArrayInput, ArrayInput] | None = None,
     layout: WeightLayout | None = None,
     chunk_size: int | None = None,
+    memory_budget: int | None = None,
     schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -126,6 +127,7 @@ def linear_token_loss(
         head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
         running = Running(
             chunk_size,
+            memory_budget,
             schedule,
             reduce_dtype,
             mesh,

@@ -31,6 +31,7 @@ def linear_log_probs_at(
     adapter: tuple[ArrayInput, ArrayInput] | None = None,
     layout: WeightLayout | None = None,
     chunk_size: int | None = None,
+    memory_budget: int | None = None,
     schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -68,6 +69,7 @@ def linear_log_probs_at(
         head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
         running = Running(
             chunk_size,
+            memory_budget,
             schedule,
             reduce_dtype,
             mesh,
@@ -100,6 +102,7 @@ def linear_top_k(
     adapter: tuple[ArrayInput, ArrayInput] | None = None,
     layout: WeightLayout | None = None,
     chunk_size: int | None = None,
+    memory_budget: int | None = None,
     schedule: Schedule | None = None,
     precision: PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -141,6 +144,7 @@ def linear_top_k(
         head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
         running = Running(
             chunk_size,
+            memory_budget,
             schedule,
             reduce_dtype,
             mesh,
@@ -162,7 +166,7 @@ def linear_top_k(
             raise ValueError(
                 f"k must lie between 1 and the {inputs.options.classes} classes, got {k}"
             )
-    settings = dataclasses.replace(settings, schedule="lean")
+    settings = dataclasses.replace(settings, schedule=None, has_gradient=False)
     return run_head(TopK(k), *jax.tree.map(_frozen, (head, inputs)), settings)[0]
 
 

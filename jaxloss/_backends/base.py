@@ -13,7 +13,7 @@ import jax
 from jax import Array
 from jax.sharding import AxisType
 
-from jaxloss._backends.planner import Plan, Purpose, Sizes
+from jaxloss._backends.planner import Planner, Sizes
 from jaxloss._math.head import Gradient, Head, WeightSum
 from jaxloss._math.stats import Block, Form, RowStats, Sums, Want
 from jaxloss._math.tile import Tile
@@ -80,7 +80,7 @@ class Save(enum.Enum):
 
 
 class HeadBackend(Protocol):
-    """Works on one tile of the fused head, on one device. The rows that count come first.
+    """Works on one tile of the fused head, on one device.
 
     `saved` is the back end's own: a pytree of arrays with a row for each token, or `empty` if the
     forward pass kept nothing. A subclass of `XlaHead` gets defaults for all that it leaves out.
@@ -96,7 +96,7 @@ class HeadBackend(Protocol):
     def declines(self, tile: Tile) -> str | None:
         """Why it cannot take a device's whole `tile`, or would be slower than a later back end."""
 
-    def plan(self, sizes: Sizes, purpose: Purpose) -> Plan: ...
+    def planner(self, sizes: Sizes) -> Planner: ...
 
     def forward(self, tile: Tile, save: Save) -> tuple[RowStats, Any]:
         """The statistics, with the target's logit if anything is kept, and `saved`."""
@@ -106,7 +106,8 @@ class HeadBackend(Protocol):
     ) -> Head:
         """The head's gradient, from the cotangent of the sums at the shift of `row`.
 
-        A sum whose cotangent is None counts as 0.
+        A sum whose cotangent is None counts as 0. Like `pull_back`, it may skip the rows that are
+        not `Rows.live`. If no row counts, `saved` may hold anything, and must not reach `into`.
         """
 
     def logits(self, tile: Tile, *, measured: bool) -> tuple[Array, RowStats | None]:

@@ -14,7 +14,7 @@ from jaxloss._backends.base import DenseBackend, Device, HeadBackend, Result, de
 from jaxloss._backends.hopper import sequences
 from jaxloss._backends.hopper.dense import HopperDense
 from jaxloss._backends.hopper.head import HopperHead, check_named
-from jaxloss._backends.planner import Sizes
+from jaxloss._backends.planner import Planner, Sizes
 from jaxloss._backends.report import report_choice
 from jaxloss._backends.xla.dense import XlaDense
 from jaxloss._backends.xla.head import XlaHead
@@ -57,17 +57,31 @@ def with_head_backend(
     function: Callable[[HeadBackend, Schedule | None], Result],
     tile: Tile,
     sizes: Sizes,
+    has_gradient: bool,
 ) -> Result:
     """`function` with the back end and the schedule for a device's `tile`.
 
     The schedule is None if all the logits are to be formed at once, by the definition.
     """
     options, hidden, device = tile.options, tile.head.hidden, device_of(tile.head.hidden)
+
+    def declines(backend: HeadBackend) -> str | None:
+        reason = backend.declines(tile)
+        if reason or options.implementation or not (least := _lacks_memory(backend, sizes)):
+            return reason
+        return f"needs a memory_budget of {least}"
+
     candidates = (build(device) for build in HEAD_BACKENDS)
-    backend, reasons = _first(candidates, options.implementation, lambda x: x.declines(tile))
+    backend, reasons = _first(candidates, options.implementation, declines)
     schedule, why, autodiff = None, "", options.implementation == "autodiff"
     if not autodiff and all(x.hidden.size != 0 for x in tile.heads):
-        schedule, why = _schedule(backend, sizes, options.reduction != "none")
+        if least := _lacks_memory(backend, sizes):
+            raise ValueError(
+                f"memory_budget={sizes.budget} is too small for {sizes.classes} classes on a "
+                f"device; it counts bytes, and must be at least {least}"
+            )
+        summed = options.reduction != "none"
+        schedule, why = _schedule(backend.planner(sizes), summed) if has_gradient else ("lean", "")
     shown = jax.typeof(hidden).update(dtype=tile.head.matmuls.dtype)
     name = _logged_name(backend.name, options.implementation)
     details = f', schedule "{schedule or "unfused"}"{why}'
@@ -86,19 +100,38 @@ def differentiable_backend(tile: Tile) -> HeadBackend:
     return XlaHead(device_of(tile.head.hidden))
 
 
-def _schedule(backend: HeadBackend, sizes: Sizes, summed: bool) -> tuple[Schedule, str]:
+def _lacks_memory(backend: HeadBackend, sizes: Sizes) -> int | None:
+    """The least budget, if the caller gave a smaller one and nothing that wins over it."""
+    if sizes.budget is None or sizes.schedule or sizes.chunk or sizes.tokens == 0:
+        return None
+    least = backend.planner(sizes).least_budget
+    return least if sizes.budget < least else None
+
+
+def _schedule(planner: Planner, summed: bool) -> tuple[Schedule, str]:
     """The schedule for a result that is `summed` over the tokens or not, and the reason for it."""
+    sizes = planner.sizes
     if (asked := sizes.schedule) == "fast" and not summed:
         return "lean", ", since each token has a result"
     if asked is not None:
         return asked, ""
-    other: Schedule = "fast" if summed else "lean"
-    stored, allowed = backend.plan(sizes, "stored"), backend.plan(sizes, other).bytes_held
-    if stored.bytes_held > max(allowed, stored.budget):
-        return other, f', since "stored" would hold {stored.bytes_held / 2**20:.0f} MiB'
-    # Copying each chunk into the matrix and out again beats a fourth matmul, but not "fast".
-    if summed and stored.copies and stored.bytes_held > allowed:
-        return other, ', since in XLA it is faster than "stored"'
+    other: Schedule = "fast" if summed and planner.rows_pay else "lean"
+    if not isinstance(sizes.tokens, int):
+        return other, ", since the number of tokens is symbolic"
+    if sizes.chunk and not sizes.budget:
+        return "stored" if sizes.tokens <= sizes.chunk else other, ", for the memory of one chunk"
+    plan = planner.plan("stored")
+    if plan.leaves_out(sizes.tokens):
+        hint = f"; memory_budget={planner.budget_for_all} would store all {sizes.tokens} tokens"
+        if summed or not plan.parts:
+            return other, hint
+        return "stored", f" for {sum(plan.parts)} tokens, with the rest formed again{hint}"
+    if (
+        summed
+        and not plan.in_one_step
+        and (len(plan.parts) > 1 or (plan.chunk or 0) < sizes.tokens)
+    ):
+        return other, ', since in XLA it is as fast as "stored", and holds less'
     return "stored", ""
 
 

@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 from jaxloss._backends import choice
 from jaxloss._backends.base import HeadBackend
-from jaxloss._backends.planner import Purpose, Sizes
+from jaxloss._backends.planner import Footprint, Purpose, Sizes
 from jaxloss._backends.report import reporting_jit
 from jaxloss._head import schedules
 from jaxloss._head.placement import Placement, unshared
@@ -29,7 +29,7 @@ from jaxloss._math.slots import EMPTY
 from jaxloss._math.stages import canonicalise, describe_columns
 from jaxloss._math.stats import keep
 from jaxloss._math.tile import Tile
-from jaxloss._sharding.axes import Arrays, Axes, is_summed
+from jaxloss._sharding.axes import Arrays, Axes
 from jaxloss._sharding.layout import axes_of, count_shards, explicit_spec, mesh_of, on_mesh, place
 from jaxloss.typing import Schedule
 
@@ -41,9 +41,12 @@ class Settings:
     """How the head is to run. None of this changes what it computes."""
 
     chunk_size: int | None
+    memory_budget: int | None
     schedule: Schedule | None
     placement: Placement | None
     reduce_dtype: np.dtype | None
+    has_gradient: bool = True
+    footprint: Footprint = Footprint()  # noqa: RUF009
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,20 +114,27 @@ def run_head(
             tile.head.hidden.shape[1],
             tile.head.classes,
             tuple(x.matmuls for x in tile.heads),
+            tile.head.adapter is not None,
             weight_dtype,
             is_widened,
             is_cast=weight.dtype != matmuls.dtype and not is_widened,
-            is_summed=is_summed(weight, tile) or weight.dtype.itemsize > weight_dtype.itemsize,
             form=tile.options.form,
+            footprint=settings.footprint,
             chunk=settings.chunk_size,
             schedule=settings.schedule,
+            budget=settings.memory_budget,
         )
         return choice.with_head_backend(
-            lambda *chosen: on_shard(Shard(tile, sizes, *chosen)), tile, sizes
+            lambda *chosen: on_shard(Shard(tile, sizes, *chosen)),
+            tile,
+            sizes,
+            settings.has_gradient,
         )
 
     # "lean" rounds each strip of the weight's gradient, so that it never holds all of it unrounded.
-    widens = settings.schedule != "lean" or weight_dtype != head.matmuls.dtype
+    widens = (
+        settings.has_gradient and settings.schedule != "lean"
+    ) or weight_dtype != head.matmuls.dtype
     widens |= settings.reduce_dtype is not None or bool(
         placement and any(placement.gather_weight_over)
     )

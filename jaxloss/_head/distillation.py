@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxloss._backends.planner import Purpose
+from jaxloss._backends.planner import Footprint, Purpose
 from jaxloss._head.call import Shard
 from jaxloss._head.reader import Reading
 from jaxloss._head.whole_rows import WholeRows
@@ -26,6 +26,10 @@ from jaxloss.typing import Divergence
 class Distillation:
     divergence: Divergence
     teacher: Form  # With its own soft-cap.
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(shared={"kl": 3, "reverse_kl": 8, "js": 20}[self.divergence])
 
     def __call__(self, shard: Shard) -> tuple[Arrays, Arrays]:
         reader = _Terms(shard.backend, self.divergence, dataclasses.replace(self.teacher, axis=1))

@@ -2,10 +2,15 @@
 
 The head runs in a `shard_map`, because the compiler would gather the batch for its loops, or sum
 the weight's gradient at each step. Every axis of the mesh should split something, or its devices
-repeat each other's work. Types show what Explicit axes split. For Auto axes there are only the
-caller's names, the sizes and the conventions below; a wrong guess costs one resharding.
+repeat each other's work. Types show what Explicit axes split, and hide what Auto axes do.
+
+A device needs its tokens' hidden states and its classes' vectors, and returns a gradient for each.
+All are rows of `H` entries. So however they lie at first, what it sends and receives is a small
+multiple of its tokens plus its classes, and the split with the fewest of those cannot be much worse
+than the one that the arrays really have. An axis's name only breaks a tie.
 """
 
+import itertools
 import math
 import re
 from typing import Any, NamedTuple
@@ -28,6 +33,7 @@ from jaxloss._sharding.layout import (
 _SEQUENCE = re.compile(r"(^|_)(context|sequence|seq|cp|sp)($|_)")
 _TENSOR = re.compile(r"tensor|model|vocab|tp")
 _FEWEST_CLASSES = 512  # A shard with fewer saves too little to split the classes on a guess.
+_TIE = 1.25  # A split within this factor of the best is as good, if the names suggest it.
 
 
 class Named(NamedTuple):
@@ -87,27 +93,38 @@ def choose_placement(
     of_tokens = tuple(dict.fromkeys(sum(shown, ()) + usable(named.batch or ())))
 
     classes = in_weight[class_axis] if named.vocab is None else usable(named.vocab)
-    if named.vocab is None:
-        tensor = tuple(n for n in auto if _TENSOR.fullmatch(n) and n not in of_tokens)
-        count = count_shards(mesh, classes + tensor)
-        classes += tensor if width % count == 0 and width >= _FEWEST_CLASSES * count else ()
+    free = tuple(n for n in auto if n not in of_tokens) if named.vocab is None else ()
+    tensor = tuple(n for n in free if _TENSOR.fullmatch(n))
     unnamed = named.vocab is None and named.batch is None and not classes and not any(shown)
-    if unnamed and auto and mapping.examples % count_shards(mesh, auto) == 0:
+    if unnamed and auto and not tensor and mapping.examples % count_shards(mesh, auto) == 0:
         # Those axes probably split the examples, which XLA can follow. Splitting each example's
         # tokens would sum each example's gradient of the weight over the devices.
         return None
+    sharing = of_tokens + tensor if named.batch == () else usable(mesh.axis_names)
+    free = tuple(n for n in free if n in sharing)
+    guessed = _class_axes(mesh, free, classes, sharing, math.prod(batch), width)
 
-    idle = () if named.batch == () else usable(mesh.axis_names)
-    idle = tuple(n for n in idle if n not in of_tokens + classes)
+    # An axis that takes the classes on a guess may well split the model's tokens. If so, they
+    # should stay split up to the head.
+    idle = () if named.batch == () else sharing
+    taken = of_tokens + classes + tuple(n for n in guessed if n in tensor)
     layout = _split_batch(
-        mesh, batch, shown, list(map(usable, named.batch_layout)), of_tokens, idle
+        mesh,
+        batch,
+        shown,
+        list(map(usable, named.batch_layout)),
+        of_tokens,
+        tuple(n for n in idle if n not in taken),
     )
 
     both = tuple(n for n in classes if n in sum(layout, ()))
     # Classes that the caller named stay split, unless the caller named the axis for tokens too.
     may_gather = named.vocab is None or set(both) & set(named.batch or ())
-    if may_gather and _weight_is_smaller(mesh, math.prod(batch), sum(layout, ()), width, classes):
-        classes, both = tuple(n for n in classes if n not in both), ()
+    sizes = math.prod(batch), sum(layout, ()), width, classes + guessed
+    if may_gather and _weight_is_smaller(mesh, *sizes):
+        classes = tuple(n for n in classes if n not in both)
+    classes += guessed
+    both = tuple(n for n in classes if n in sum(layout, ()))
     tokens = tuple(tuple(n for n in axes if n not in both) for axes in layout)
     for_tokens = tuple(tuple(n for n in axes if n in both) for axes in layout)
     for_weight = [tuple(n for n in axes if n in sum(tokens, ())) for axes in in_weight]
@@ -122,6 +139,24 @@ def choose_placement(
     return Placement(
         mesh, tokens, classes, for_tokens, tuple(for_weight), not (by_spmd_name or spare)
     )
+
+
+def _class_axes(
+    mesh: AnyMesh, free: Axes, classes: Axes, sharing: Axes, tokens: int, width: int
+) -> Axes:
+    """Which `free` axes join those of the `classes`. The others of `sharing` split the tokens."""
+
+    def rows(more: Axes) -> float:
+        count = count_shards(mesh, classes + more)
+        if more and (width % count or width < _FEWEST_CLASSES * count):
+            return math.inf
+        others = tuple(n for n in sharing if n not in classes + more)
+        found = tokens / count_shards(mesh, others) + width / count
+        return found / _TIE if more and more == tuple(filter(_TENSOR.fullmatch, free)) else found
+
+    # On a tie the later axes win, since a mesh has its nearest devices along those.
+    counts = range(len(free) + 1)
+    return min((x[::-1] for n in counts for x in itertools.combinations(free[::-1], n)), key=rows)
 
 
 def _weight_is_smaller(

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxloss._backends.base import HeadBackend
@@ -51,7 +52,7 @@ class Reader:
         return ()
 
     def plan(self, sizes: Sizes, purpose: Purpose) -> Plan:
-        return self.backend.plan(sizes, purpose)
+        return self.backend.planner(sizes).plan(purpose)
 
     def define(self, tile: Tile, logits: Array, fixed: Arrays = None) -> Reading:
         """The reading in plain JAX, which takes over what an earlier one has `fixed`."""
@@ -71,9 +72,9 @@ class Reader:
         """The tile's gradient. The reading is that of whole rows, even if the tile is a strip."""
         raise NotImplementedError
 
-    def join(self, tile: Tile, strips: Reading) -> Reading:
-        """The reading of whole rows, from those of their strips on a leading axis."""
-        return jax.tree.map(lambda x: x.squeeze(0), strips)
+    def join(self, tile: Tile, left: Reading, right: Reading) -> Reading:
+        """The reading of the classes of two strips. A reader of whole rows never gets any."""
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,9 +90,16 @@ class ByDefinition(Reader):
         return self.reader.define(tile, logits, fixed)
 
     def plan(self, sizes: Sizes, purpose: Purpose) -> Plan:
-        """The other's tiles, for which the operands have been padded."""
+        """The other's strips, for which the operands have been padded, in chunks that fit."""
         plan = self.reader.plan(sizes, purpose)
-        return dataclasses.replace(plan, visits_all=False, overwrites=False)
+        sizes = sizes._replace(footprint=sizes.footprint.differentiated())
+        fitting = self.backend.planner(sizes).rows_of(plan.strip)
+        chunk = plan.chunk if sizes.chunk else min(plan.chunk or 1, fitting)
+        return dataclasses.replace(plan, chunk=chunk, visits_all=False, overwrites=False)
+
+    def join(self, tile: Tile, left: Reading, right: Reading) -> Reading:
+        """Its strips take over what was fixed for whole rows, so their parts add up."""
+        return jax.tree.map(jnp.add, left, right)
 
     def read(self, tile: Tile, purpose: Purpose, need: Tile | None) -> Reading:
         """Only for "fast". It saves the function that `jax.vjp` returns, for the same step."""

@@ -2,7 +2,10 @@
 
 "fast" computes the gradients in the forward pass, and scales them in the backward pass. "stored"
 and "lean" compute them in the backward pass, for any cotangent: the first from what the forward
-pass kept, and the second from logits that it forms again. `at_once` uses one tile and autodiff.
+pass kept, and the second from logits that it forms again. So does "stored" for the *rest*, the
+tokens that its budget has no room for. `at_once` uses one tile and autodiff.
+
+A token is *live* unless its cotangent is exactly 0. The gradients' matmuls may skip all others.
 
 What a back end computes borrows its own derivative from the same pass `ByDefinition`, which runs
 only for a second derivative.
@@ -20,15 +23,16 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._backends.planner import Plan, Purpose, Sizes
 from jaxloss._head.loop import Found, Loop
+from jaxloss._head.packing import in_chunks_of_no_weight
 from jaxloss._head.reader import ByDefinition, Conclude, Reader, Reading, vjp
 from jaxloss._jax.borrow import borrow_derivative
-from jaxloss._jax.mapped import AxisSizes, mapped_alike, with_axes_bound
+from jaxloss._jax.mapped import AxisSizes, largest_over_examples, mapped_alike, with_axes_bound
 from jaxloss._jax.refusals import refusing_forward_mode
 from jaxloss._jax.wanted import load_wanted, only, perturbed, save_flags, save_wanted
 from jaxloss._math.head import Head, WeightSum
 from jaxloss._math.stats import keep
 from jaxloss._math.tile import Tile, map_tile, without_padding
-from jaxloss._sharding.axes import Arrays, Axes, share_cotangent, sum_as, zeros_as
+from jaxloss._sharding.axes import Arrays, Axes, share_cotangent, sum_as, vary, zeros_as
 from jaxloss._sharding.layout import pad_to
 
 # A `Loop`'s step, with the reader and `need` before its arguments.
@@ -54,6 +58,7 @@ class Passes:
         tile: Tile,
         results: Arrays = None,
         saved: Arrays = None,
+        total: Array | None = None,
     ) -> Found:
         """A `Loop`, with results that a rule can return under `vmap`.
 
@@ -61,16 +66,16 @@ class Passes:
         mapped, so a rule would get the sum of all shards' cotangents, which the transposed `psum`
         in the rule would then count once for each shard.
         """
-        given = tile, results, saved
+        given = tile, results, saved, total
         given = given if reader is self.definition else lax.stop_gradient(given)
-        loop = Loop(
-            functools.partial(step, reader, need), plan, need, self.axes, self.sizes.is_widened
-        )
+        on_tile = functools.partial(step, reader, need)
+        loop = Loop(on_tile, plan, need, self.axes, self.sizes.is_widened, reader.join)
         found = with_axes_bound(loop, self.vmap_sizes)(*given)
         return found._replace(results=mapped_alike(found.results, given[0], self.axes))
 
-    def plan(self, purpose: Purpose) -> Plan:
-        return self.reader.plan(self.sizes, purpose)
+    def plan(self, purpose: Purpose, need: Tile | None = None) -> Plan:
+        trains = need is None or bool(need.head.weight)
+        return self.reader.plan(self.sizes._replace(trains_weight=trains), purpose)
 
     def arguments(self, purpose: Purpose, tile: Tile) -> tuple[Tile, Tile]:
         """The tile padded for a schedule's passes, and for a pass with no gradients."""
@@ -151,53 +156,91 @@ def _instantiate(cotangent: Any) -> Array:
     return cotangent
 
 
-def _read(passes: Passes, purpose: Purpose, need: Tile | None, tile: Tile) -> Reading:
+def _read(passes: Passes, plan: Plan, purpose: Purpose, need: Tile | None, tile: Tile) -> Reading:
     """The forward pass of "stored" and "lean". With no `need` it saves nothing."""
 
     def step(reader: Reader, nothing: Tile, tile: Tile, *_: Any) -> Found:
         reading = reader.read(tile, purpose, need)
         return Found(reading._replace(saved=None), reading.saved, nothing)
 
-    found = passes.run(passes.reader, step, passes.plan(purpose), _nothing(tile), tile)
-    return passes.reader.join(tile, found.results)._replace(saved=found.saved)
+    found = passes.run(passes.reader, step, plan, _nothing(tile), tile)
+    return found.results._replace(saved=None if need is None else found.saved)
 
 
-def _purpose(reader: Reader, purposes: tuple[Purpose, ...], need: Tile) -> Purpose:
+def _read_for_later(passes: Passes, later: Plan, tile: Tile, alone: Tile) -> Reading:
+    """The reading of the tokens whose logits the `later` pass is to form again."""
+    if passes.sizes.whole_rows:  # In the same chunks, so that the logits are rounded alike.
+        return _read(passes, later, "values", None, tile)
+    sizes = passes.sizes._replace(tokens=later.parts[0])
+    whole, own = (passes.reader.plan(x, "values") for x in (passes.sizes, sizes))
+    plan = dataclasses.replace(whole, parts=later.parts, first=later.first)
+    if own.chunk and whole.chunk:
+        plan = dataclasses.replace(plan, chunk=min(own.chunk, whole.chunk))
+    return _read(passes, plan, "values", None, alone)
+
+
+def _purpose(passes: Passes, purposes: tuple[Purpose, ...], need: Tile) -> Purpose:
     """How the gradients in `need` are formed. Both rules ask, and must get the same answer."""
-    head = need.head
+    head, whole_rows = need.head, passes.plan("projected").strip >= passes.sizes.classes
     # These need the gradient of each logit, and not just its product with the weight.
     by_logit = head.weight or head.bias or need.columns.class_weights or head.adapter is not None
-    can = {"projected": head.hidden and not by_logit, "stored": bool(jax.tree.leaves(head))}
-    return next((x for x in purposes if can[x] and reader.serves(x, need)), "lean")
+    can = {
+        "projected": head.hidden and not by_logit and whole_rows,
+        "stored": bool(jax.tree.leaves(head)),
+    }
+    return next((x for x in purposes if can[x] and passes.reader.serves(x, need)), "lean")
+
+
+def _with_live(tile: Tile, parts: Arrays, d_parts: Arrays, axes: Axes = ()) -> Tile:
+    """A token whose parts are NaN stays live, so that its gradient is NaN whatever is skipped.
+
+    The devices of `axes` agree on the live tokens, and so do the examples of a `vmap`.
+    """
+    signs = [*map(jnp.isnan, jax.tree.leaves(parts)), *(x != 0 for x in jax.tree.leaves(d_parts))]
+    live = functools.reduce(jnp.logical_or, (x.any(1, keepdims=True) for x in signs))
+    count = largest_over_examples(live.astype(jnp.int32))
+    if manual := tuple(x for x in axes if x in jax.sharding.get_abstract_mesh().manual_axes):
+        count = lax.pmax(vary(count, frozenset(manual)), manual)
+    return tile.with_rows(live=tile.rows.row_mask & (count > 0))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _read_rows(passes: Passes, purposes: tuple[Purpose, ...], tile: Tile, alone: Tile) -> Reading:
-    return _read(passes, "values", None, alone)
+    return _read(passes, passes.plan("values"), "values", None, alone)
 
 
 def _read_rows_forward(passes: Passes, purposes: tuple[Purpose, ...], *arguments: Any) -> Any:
     tile, alone, need = _unwrap(arguments)
-    if (purpose := _purpose(passes.reader, purposes, need)) != "lean":
-        parts, fixed, saved = _read(passes, purpose, need, _padded(tile, passes.plan(purpose)))
+    plan, empty = (
+        passes.plan(purpose := _purpose(passes, purposes, need), need),
+        passes.reader.empty,
+    )
+    if purpose == "lean":
+        parts, fixed, saved = _read_for_later(passes, plan, tile, alone)
+    elif plan.leaves_out(passes.sizes.tokens):
+        rest = _read_for_later(passes, passes.plan("rest", need), tile, alone)
+        # The rest goes first, so that its tiles are gone before anything is stored.
+        rest, mask = lax.optimization_barrier(lax.stop_gradient((rest, tile.rows.row_mask)))
+        *kept, saved = _read(passes, plan, purpose, need, tile.with_rows(row_mask=mask))
+        parts, fixed = jax.tree.map(jnp.add, tuple(kept), rest[:2])
     else:
-        # Whole rows take the backward pass's longer chunks, so that the logits are rounded alike.
-        purpose, source = ("lean", tile) if passes.sizes.whole_rows else ("values", alone)
-        (parts, fixed, _), saved = _read(passes, purpose, None, source), passes.reader.empty
+        parts, fixed, saved = _read(passes, plan, purpose, need, _padded(tile, plan))
 
     def step(reader: Reader, nothing: Tile, tile: Tile, fixed: Arrays, *_: Any) -> Found:
         return Found(reader.define(tile, tile.head.logits(), fixed).parts, None, nothing)
 
     def by_definition(tile: Tile, fixed: Arrays) -> Arrays:
         plan = passes.definition.plan(passes.sizes, "lean")
-        found = passes.run(passes.definition, step, plan, _nothing(tile), tile, fixed)
-        return jax.tree.map(lambda x: x.sum(0), found.results)
+        return passes.run(passes.definition, step, plan, _nothing(tile), tile, fixed).results
 
     reading = Reading(borrow_derivative(parts, by_definition, tile, fixed), fixed)
     # The residuals must have the same structure whatever was saved, so `save_wanted` needs an
-    # example with an array in every field.
+    # example with the most parts that any `need` brings, and an array in every field.
+    needs = (None, _nothing(tile)) if "stored" in purposes else ()
+    most = max([1, *(len(passes.plan("stored", x).parts) for x in needs)])
+    saved = (*(saved or ()), *[empty] * most)[:most]
     example = jax.tree.map(
-        lambda _: tile.rows.row_mask, passes.reader.empty, is_leaf=lambda x: x is None
+        lambda _: tile.rows.row_mask, (empty,) * most, is_leaf=lambda x: x is None
     )
     return reading, (
         tile,
@@ -218,25 +261,35 @@ def _read_rows_backward(
         reader: Reader, need: Tile, tile: Tile, results: Any, saved: Any, into: WeightSum
     ) -> Found:
         reading, d_parts = results
-        return Found(
-            None, None, reader.gradient(tile, reading._replace(saved=saved), d_parts, need, into)
-        )
+        reading = reading._replace(saved=passes.reader.empty if saved is None else saved)
+        return Found(None, None, reader.gradient(tile, reading, d_parts, need, into))
 
-    def run(reader: Reader, plan: Plan, tile: Tile, *given: Any) -> Tile:
-        gradient = passes.run(reader, step, plan, need, tile, *given).gradient
+    def summed(gradient: Tile, tile: Tile) -> Tile:
         return jax.tree.map(sum_as, gradient, only(need, tile))
 
-    by_definition = functools.partial(
-        run, passes.definition, passes.definition.plan(passes.sizes, "lean")
-    )
-    purpose = _purpose(passes.reader, purposes, need)
+    def by_definition(tile: Tile, results: Any) -> Tile:
+        plan = passes.definition.plan(passes.sizes, "lean")
+        return summed(passes.run(passes.definition, step, plan, need, tile, results).gradient, tile)
+
+    def run(plan: Plan, tile: Tile, *given: Any) -> Tile:
+        return passes.run(passes.reader, step, plan, need, tile, results, *given).gradient
+
+    purpose = _purpose(passes, purposes, need)
     if not passes.reader.serves(purpose, need):
         return by_definition(tile, results), None
-    plan = passes.plan(purpose)
-    padded = tile if purpose == "lean" else _padded(tile, plan)
+    plan = passes.plan(purpose, need)
+    own = tile if purpose == "lean" else _padded(tile, plan)
+    own = _with_live(own, *lax.stop_gradient((reading.parts, results[1])), passes.axes)
     if purpose == "projected" or (purpose == "stored" and plan.in_one_step):
         plan = dataclasses.replace(plan, chunk=None)
-    gradient = run(passes.reader, plan, padded, results, load_wanted(saved))
+    gradient = run(plan, own, None if purpose == "lean" else load_wanted(saved)[: len(plan.parts)])
+    if plan.leaves_out(passes.sizes.tokens):
+        # The rest takes the memory of the stored matrix, and so must wait for its last use.
+        gradient, live = lax.optimization_barrier((gradient, own.rows.live))
+        rest = run(passes.plan("rest", need), own.with_rows(live=live), None, gradient.head.weight)
+        both = jax.tree.map(jnp.add, *(x.with_head(weight=None) for x in (gradient, rest)))
+        gradient = both.with_head(weight=rest.head.weight)
+    gradient = summed(gradient, tile)
     if purpose == "stored":  # A row's factor may be infinite, and would multiply the padding's 0.
         gradient = gradient._replace(head=without_padding(gradient.head, tile.columns.class_mask))
     return borrow_derivative(gradient, by_definition, tile, results), None
@@ -247,20 +300,25 @@ _read_rows.defvjp(_read_rows_forward, _read_rows_backward, symbolic_zeros=True)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _fast(passes: Passes, conclude: Conclude, tile: Tile, alone: Tile) -> tuple[Array, Arrays]:
+    return _summed(_concluded(passes, conclude, passes.plan("values of rows"), alone))
+
+
+def _concluded(passes: Passes, conclude: Conclude, plan: Plan, tile: Tile) -> Arrays:
+    """Each token's loss and aux, from a pass with no gradients."""
+
     def step(reader: Reader, nothing: Tile, tile: Tile, *_: Any) -> Found:
         return Found(conclude(tile, *reader.read(tile, "values", None)[:2]), None, nothing)
 
-    plan = passes.plan("values of rows")
-    return _summed(passes.run(passes.reader, step, plan, _nothing(alone), alone).results)
+    return passes.run(passes.reader, step, plan, _nothing(tile), tile).results
 
 
 def _summed(results: Arrays) -> tuple[Array, Arrays]:
-    loss, aux = jax.tree.map(lambda x: x.squeeze(0), results)
+    loss, aux = results
     return loss.sum(), aux
 
 
 def _fast_forward(passes: Passes, conclude: Conclude, *arguments: Any) -> Any:
-    tile, _, need = _unwrap(arguments)
+    (tile, _, need), plan = _unwrap(arguments), passes.plan("fast")
 
     def step(reader: Reader, need: Tile, tile: Tile, _: None, __: None, into: WeightSum) -> Found:
         reading = reader.read(tile, "fast", need)
@@ -268,20 +326,39 @@ def _fast_forward(passes: Passes, conclude: Conclude, *arguments: Any) -> Any:
             lambda tile, x: conclude(tile, x, reading.fixed), tile, reading.parts, need
         )
         direct, d_parts = pull_back(jnp.ones_like(loss))
+        if reader is passes.reader and plan.skips_in_step:  # The definition needs every token.
+            tile = _with_live(tile, reading.parts, d_parts)
         through = reader.gradient(tile, reading, d_parts, need, into)
         both = jax.tree.map(jnp.add, direct, through.without_head())
         return Found((loss, aux), None, both._replace(head=through.head))
 
-    def run(reader: Reader, tile: Tile) -> tuple[tuple[Array, Tile], Arrays]:
-        found = passes.run(reader, step, reader.plan(passes.sizes, "fast"), need, tile)
+    def by_definition(tile: Tile) -> tuple[tuple[Array, Tile], Arrays]:
+        plan = passes.definition.plan(passes.sizes, "fast")
+        found = passes.run(passes.definition, step, plan, need, tile)
         total, aux = _summed(found.results)
         return (total, found.gradient), aux
 
+    def by_backend(tile: Tile) -> Found:
+        rows, tokens, chunk = tile.rows, passes.sizes.tokens, plan.chunk
+        several = chunk is not None and (not isinstance(tokens, int) or tokens > chunk)
+        if plan.skips_in_step or rows.weights is None or need.rows.weights or not several:
+            return passes.run(passes.reader, step, plan, need, tile)
+        idle = in_chunks_of_no_weight(lax.stop_gradient(rows), chunk or 1)
+        others = _concluded(passes, conclude, plan, tile.with_rows(row_mask=idle))
+        idle &= ~jnp.isnan(others[0])  # As in `_with_live`.
+        found = passes.run(
+            passes.reader, step, plan, need, tile.with_rows(row_mask=rows.row_mask & ~idle)
+        )
+        return found._replace(
+            results=jax.tree.map(functools.partial(keep, idle), others, found.results)
+        )
+
     if passes.reader.serves("fast", need):
-        results, aux = run(passes.reader, tile)
-        results = borrow_derivative(results, lambda x: run(passes.definition, x)[0], tile)
+        found = by_backend(tile)
+        total, aux = _summed(found.results)
+        results = borrow_derivative((total, found.gradient), lambda x: by_definition(x)[0], tile)
     else:
-        results, aux = run(passes.definition, tile)
+        results, aux = by_definition(tile)
     total, gradient = results
     # The gradients stay unrounded until multiplied by the cotangent, which holds any loss scale.
     types = jax.tree.map(lambda x: zeros_as(jax.typeof(x), ()), tile)

@@ -20,7 +20,7 @@ from jaxloss._backends.planner import Purpose
 from jaxloss._head.reader import Reader, Reading, vjp
 from jaxloss._math import stats
 from jaxloss._math.head import WeightSum
-from jaxloss._math.merge import counted_from, merge_stacked
+from jaxloss._math.merge import ALONE, counted_from, merge
 from jaxloss._math.stages import scale_of
 from jaxloss._math.stats import RowStats, Sums, Want
 from jaxloss._math.tile import Tile
@@ -108,15 +108,12 @@ class Statistics(Reader):
 
         return vjp(beside_logits, tile, None, need)[2](d_parts)[0]._replace(head=d_head)
 
-    def join(self, tile: Tile, strips: Reading) -> Reading:
-        if len(strips.fixed.shift) == 1:
-            return super().join(tile, strips)
+    def join(self, tile: Tile, left: Reading, right: Reading) -> Reading:
         options = lax.stop_gradient(tile.row_options)
-        scale = scale_of(options, strips.fixed.shift.dtype)
-        row = merge_stacked(
-            strips.fixed.with_sums(strips.parts), scale, options.form.needs_tanh_tie_fix
-        )
-        sums = row.sums._replace(has_target=strips.parts.has_target.sum(0))
+        scale = scale_of(options, left.fixed.shift.dtype)
+        strips = [x.fixed.with_sums(x.parts) for x in (left, right)]
+        row = merge(ALONE, strips, scale, options.form.needs_tanh_tie_fix)
+        sums = row.sums._replace(has_target=left.parts.has_target + right.parts.has_target)
         return Reading(sums, row.with_sums(Sums()))
 
 

@@ -88,7 +88,9 @@ def _in_the_loop_if_fast(shard: Shard) -> tuple[tuple[Array, Array | None], Arra
     if shard.schedule == "fast":
         (_, log_p), (total, _) = losses.cross_entropy(shard)
         return (log_p, None), total
-    tile = shard.tile.with_rows(weights=None, arguments=())
+    # The weights stay only for the order in which the tokens are packed.
+    weights = jax.lax.stop_gradient(shard.tile.rows.weights)
+    tile = shard.tile.with_rows(weights=weights, arguments=())
     bare = tile.options.replace(formula=None, constants=None)
     return losses.log_probs(shard.with_tile(tile._replace(options=bare)))
 

@@ -28,8 +28,10 @@ class WeightSum(NamedTuple):
     """Where a chunk's part of the weight's gradient goes."""
 
     dtype: np.dtype
-    total: Array | None = None  # The sum of the earlier chunks' parts. None if there is one chunk.
-    is_first: Array | None = None  # Under `Plan.overwrites`, `total` then holds anything.
+    total: Array | None = None  # The sum of the earlier chunks' parts. None if there are none.
+    # None if the chunk is sure to be the first. Under `Plan.overwrites`, `total` holds anything
+    # where this is True.
+    is_first: Array | None = None
 
 
 def float16_divisor(largest: Array) -> Array:

@@ -18,9 +18,9 @@ be fixed before the pass, and finding the maximum would take a pass of its own. 
 same loss and gradient while the numbers stay in range, and bfloat16 has the range of float32. So
 the guess is the largest of a few logits of the row.
 
-**A guess that is far off** lies so far below the maximum that `E` exceeds a limit. The pass
-is then repeated with the true maxima: by XLA for the whole block, and by the kernel for those rows
-and their neighbours. A bad guess therefore costs time, but does not spoil the result.
+**A guess that is far off** lies so far below the maximum that `E` exceeds a limit. The row has
+then gone *astray*. Such rows are gathered, and the pass is repeated for them alone, with their true
+maxima. A bad guess therefore costs its own row's time again, and does not spoil the result.
 
 **The target's entry** is not part of `E`, and its gradient comes from the cotangent of
 `shifted_target`. The pass stores 0 there. Once the cotangents are known, `factor_gradient` writes
@@ -36,9 +36,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._math import stats
-from jaxloss._math.head import Gradient, float16_divisor
+from jaxloss._math.head import Gradient, Head, float16_divisor
 from jaxloss._math.numerics import divide
+from jaxloss._math.selection import positions, put_rows, take_rows
 from jaxloss._math.stats import Block, RowStats, Sums, Want, keep
 
 # Off the label, the gradient must be the exponential times one factor for each row.
@@ -46,6 +48,7 @@ ABILITIES = Want.CLASS_WEIGHTS | Want.ARGMAX | Want.FORMULA | Want.SCALE_SLOPE
 # How many logits of a row the guess looks at, besides the label's. A larger sample costs more, and
 # makes a second pass less likely.
 SAMPLE = 128
+BATCHES = 32  # Rows that went astray are repeated in batches, each this fraction of the block.
 # The largest `sum_exp_others` that is accepted from a guessed shift. A row's factor is about its
 # cotangent over that sum, and times a hidden state it must not flush to 0 for a cotangent of 1e-20.
 _LARGEST_SUM = 2.0**40
@@ -72,15 +75,15 @@ def exponentials(
     argmax = stats.find_argmax(block.values, block) if form.wants_argmax else None
     at_label = stats.pick(block.values, block.label, 1)
 
-    def largest_of(count: int | None) -> Array:
+    def largest_of(block: Block, count: int | None = None) -> Array:
         values, class_mask = jax.tree.map(lambda x: x[:, :count], (block.values, block.class_mask))
         return keep(class_mask, values, -jnp.inf).max(1, keepdims=True)
 
-    def attempt(largest: Array) -> tuple[RowStats, Array]:
-        return at(keep(block.row_mask, stats.shift_for(largest, form)))
+    def attempt(block: Block, largest: Array) -> tuple[RowStats, Array]:
+        return at(block, keep(block.row_mask, stats.shift_for(largest, form)))
 
-    def at(shift: Array) -> tuple[RowStats, Array]:
-        row = RowStats(Sums(), shift, block.label, argmax, target_logit=at_label)
+    def at(block: Block, shift: Array) -> tuple[RowStats, Array]:
+        row = RowStats(Sums(), shift, block.label)
         terms = stats.class_terms(block, stats.columns(block.values, 1), block.label, shift)
         sums = jax.tree.map(row_sums, terms)
         sums = stats.with_target(block, row.with_sums(sums), masked=False)
@@ -88,21 +91,49 @@ def exponentials(
         return row.with_sums(sums), matrix if wide else matrix.astype(jnp.bfloat16)
 
     if shift is not None:
-        return at(shift)
-    if argmax is not None:
-        return attempt(argmax.value)
-    if wide:
-        return attempt(largest_of(None))
-    guess = keep(stats.holds(block, block.label), at_label, -jnp.inf)
-    first = attempt(jnp.maximum(largest_of(SAMPLE), guess))
-    assert first[0].sums.sum_exp_others is not None
-    fails = (first[0].sums.sum_exp_others > _LARGEST_SUM).any()
-    # A loop of at most one step works in place, where a `cond` would copy the exponentials.
-    return lax.while_loop(
-        lambda state: state[1],
-        lambda _: (attempt(largest_of(None)), jnp.zeros_like(fails)),
-        (first, fails),
-    )[0]
+        row, matrix = at(block, shift)
+    elif argmax is not None or wide:
+        row, matrix = attempt(block, largest_of(block) if argmax is None else argmax.value)
+    else:
+        guess = keep(stats.holds(block, block.label), at_label, -jnp.inf)
+        row, matrix = attempt(block, jnp.maximum(largest_of(block, SAMPLE), guess))
+        assert row.sums.sum_exp_others is not None
+        astray = row.sums.sum_exp_others > _LARGEST_SUM
+        row, matrix = repaired(block, (row, matrix), astray, lambda x, _: attempt(x, largest_of(x)))
+    return row._replace(argmax=argmax, target_logit=at_label), matrix
+
+
+def repaired(
+    block: Block,
+    found: tuple[RowStats, Array],
+    astray: Array,
+    attempt: Callable[[Block, Array], tuple[RowStats, Array]],
+    unit: int = 1,
+) -> tuple[RowStats, Array]:
+    """What a pass has `found`, with the results of a second `attempt` in the rows `astray`.
+
+    That gets a block of some such rows, a multiple of `unit` if there are enough, and their
+    positions. The loop writes in place, and usually has no step.
+    """
+    rows = astray.shape[0]
+    batch = min(max(rows // (BATCHES * unit), 1) * unit, rows)
+    batches, count = positions(astray[:, 0], batch)
+
+    def again(index: Array, found: tuple[RowStats, Array]) -> tuple[RowStats, Array]:
+        at, values = batches[index], block.values
+        label, row_mask = take_rows(at, (block.label, block.row_mask))
+        if isinstance(values, Head):
+            values = values.replace(hidden=take_rows(at, values.hidden))
+        else:
+            values = take_rows(at, values)
+        scale = block.scale
+        if scale is not None and scale.ndim:
+            scale = keep(row_mask, take_rows(at, scale), 1)
+        some = block.replace(values=values, label=label, row_mask=row_mask, scale=scale)
+        return put_rows(at, found, attempt(some, at))
+
+    steps = largest_over_examples(-(-count // batch))
+    return lax.fori_loop(jnp.zeros_like(steps), steps, again, found)
 
 
 def unit_gradient(block: Block, terms: Sums) -> Array:

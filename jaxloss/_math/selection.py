@@ -1,19 +1,25 @@
-"""The `k` largest entries of long rows, exactly and without sorting the rows.
+"""Picks some rows of arrays, or the largest entries of each row."""
 
-Cut a row into groups of neighbours, and rank the groups by their largest entry, the earlier one
-first on a tie. Any entry outside the first `k` groups is outranked by one entry in each of those.
-So the `k` largest lie in them, and only the groups' maxima and those `k` groups have to be sorted.
-"""
-
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AxisType
+
+from jaxloss._jax.mapped import mapped_alike
+from jaxloss._sharding.axes import Tree
+from jaxloss._sharding.layout import axes_of, mesh_of
 
 # The sizes of a group. The first that leaves at most a quarter of the row is taken.
 _GROUPS = (128, 8)
 
 
 def top_k(x: Array, k: int) -> tuple[Array, Array]:
-    """`lax.top_k` of `[rows, length]`: the values and their positions, the lowest first on ties."""
+    """`lax.top_k` of `[rows, length]`: the values and their positions, the lowest first on ties.
+
+    Cut a row into groups of neighbours, and rank the groups by their largest entry, the earlier one
+    first on a tie. Any entry outside the first `k` groups is outranked by one entry in each of
+    those. So the `k` largest lie in them, and only the groups' maxima and those groups are sorted.
+    """
     rows, length = x.shape
     size = next((size for size in _GROUPS if 4 * k * size <= length), None)
     if size is None:
@@ -24,3 +30,36 @@ def top_k(x: Array, k: int) -> tuple[Array, Array]:
     candidates = jnp.take_along_axis(groups, chosen[:, :, None], 1, mode="clip")
     values, at = top_k(candidates.reshape(rows, k * size), k)
     return values, jnp.take_along_axis(chosen, at // size, 1, mode="clip") * size + at % size
+
+
+def positions(chosen: Array, batch: int) -> tuple[Array, Array]:
+    """The positions where `chosen` holds, as `[batches, batch]`, and how many there are.
+
+    Those after them are out of range.
+    """
+    size = -(-chosen.shape[0] // batch) * batch
+    position = jnp.arange(size, dtype=jnp.int32)
+    rank = jnp.where(chosen, chosen.cumsum(dtype=jnp.int32) - 1, size)
+    found = put_rows(rank, size + position, position[: chosen.shape[0]])
+    return found.reshape(-1, batch), chosen.sum(dtype=jnp.int32)
+
+
+def take_rows(at: Array, tree: Tree) -> Tree:
+    """Each leaf's rows `at`, with zeros for those that are out of range on either side."""
+    return jax.tree.map(
+        lambda x: x.at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False),
+        _indexable(tree, at),
+    )
+
+
+def put_rows(at: Array, tree: Tree, rows: Tree) -> Tree:
+    """Each leaf with `rows` in its distinct rows `at`, less those that are out of range."""
+    return jax.tree.map(
+        lambda x, new: x.at[at].set(new, mode="drop", wrap_negative_indices=False),
+        *_indexable((tree, rows), at),
+    )
+
+
+def _indexable(tree: Tree, at: Array) -> Tree:
+    """JAX cannot index an array that a `vmap` shares by examples that an Explicit axis splits."""
+    return mapped_alike(tree, at) if axes_of(mesh_of(at), AxisType.Explicit) else tree

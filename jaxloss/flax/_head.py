@@ -79,6 +79,7 @@ class Head:
     vocab_axis_name: AxisName
     batch_axis_name: BatchAxes
     # A head that an earlier version pickled has none of these of its own.
+    memory_budget: int | None = None
     reduce_dtype: Any = None
     dot_general: Any = None
     promote_dtype: Any = None
@@ -303,6 +304,7 @@ class Head:
             "ignore_index": self.ignore_index,
             "reduce_dtype": self.reduce_dtype,
             "chunk_size": self.chunk_size,
+            "memory_budget": self.memory_budget,
             "schedule": self.schedule,
             "implementation": self.implementation,
         }

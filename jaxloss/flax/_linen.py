@@ -58,6 +58,7 @@ class LinenCrossEntropyHead(Head, nn.Module):
     label_smoothing: float = 0.0
     z_loss: float = 0.0
     chunk_size: int | None = None
+    memory_budget: int | None = None
     schedule: Schedule | None = None
     implementation: Implementation | None = None
     mesh: Mesh | AbstractMesh | None = None

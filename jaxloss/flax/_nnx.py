@@ -84,6 +84,7 @@ class CrossEntropyHead(Head, nnx.Module):
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
         chunk_size: int | None = None,
+        memory_budget: int | None = None,
         schedule: Schedule | None = None,
         implementation: Implementation | None = None,
         mesh: Mesh | AbstractMesh | None = None,
@@ -108,7 +109,8 @@ class CrossEntropyHead(Head, nnx.Module):
         self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
         self.num_classes, self.softcap = num_classes, softcap
         self.ignore_index, self.label_smoothing, self.z_loss = ignore_index, label_smoothing, z_loss
-        self.chunk_size, self.schedule, self.implementation = chunk_size, schedule, implementation
+        self.chunk_size, self.memory_budget = chunk_size, memory_budget
+        self.schedule, self.implementation = schedule, implementation
         self.mesh, self.reduce_dtype = mesh, reduce_dtype
         self.dot_general, self.promote_dtype = dot_general, promote_dtype
         self.preferred_element_type = preferred_element_type

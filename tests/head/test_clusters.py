@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxloss
 from bench.programs import collectives
-from jaxloss._backends.xla.head import BYTES
+from jaxloss._backends.planner import HARDWARE
 from tests.helpers import AUTO, EXPLICIT, axis_types, compiled, cpu_mesh, head_problem, near, place
 from tests.properties.head import NAMES
 
@@ -277,7 +277,8 @@ def test_a_warning_only_if_in_shardings_hide_a_mesh(monkeypatch):
 
 
 def test_an_export_from_a_cpu_has_the_chunks_of_its_platform(monkeypatch):
-    monkeypatch.setitem(BYTES, "gpu", (BYTES["gpu"][0], 820 * 2**20))
+    usual = HARDWARE["accelerator"]._replace(tile_bytes=820 * 2**20)
+    monkeypatch.setitem(HARDWARE, "accelerator", usual)
     shapes = ((4096, 64), "float32"), ((32768, 64), "float32"), ((4096,), "int32")
     step = jax.jit(jax.grad(functools.partial(jaxloss.linear_cross_entropy, schedule="fast")))
 

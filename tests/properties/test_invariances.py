@@ -213,11 +213,10 @@ def test_a_token_loss_fused_and_unfused(call, seed):
 
 @pytest.mark.parametrize("family", ["summed", "by token", "token loss"])
 def test_the_schedule_that_the_default_chooses(family, caplog):
-    """With room, it is "stored". Without, it is "fast" for a sum if it can be, or else "lean"."""
+    """With room it is "stored". With less it stores a part, or is "fast", and at last "lean"."""
     caplog.set_level(logging.DEBUG, "jaxloss")
     names = [name for name in NAMES if name != "linear_top_k"]  # That has a single schedule.
     names = [name for name in names if family == "by token" or "log_probs" not in name]
-    expected = {"summed": ["fast"], "by token": ["lean"], "token loss": ["fast", "lean"]}[family]
 
     def calls(way):
         return token_loss_calls(way) if family == "token loss" else head_calls(way, names)
@@ -228,12 +227,12 @@ def test_the_schedule_that_the_default_chooses(family, caplog):
             jax.clear_caches()
             caplog.clear()
             found = list(map(call.program(), data))
-        (schedule,) = set(re.findall(r'schedule "(\w+)"', caplog.text))
-        return schedule, found
+        (schedule,) = set(re.findall(r'schedule "(\w+)"( for)?', caplog.text))
+        return "".join(schedule), found
 
     @settings(max_examples=settings().max_examples // 2)  # Each one compiles with cold caches.
-    @given((st.just("none") | WAYS).flatmap(calls), seeds)
-    def check(call, seed):
+    @given((st.just("none") | WAYS).flatmap(calls), seeds, st.sampled_from([2**15, 2**12, 2**18]))
+    def check(call, seed, budget):
         options = {"schedule": None, "chunk_size": None, "implementation": None}
         if family == "by token" and "reduction" in call.options:
             call = varied(call, ["normalizer"], reduction="none")
@@ -245,9 +244,9 @@ def test_the_schedule_that_the_default_chooses(family, caplog):
         # The default makes one chunk of up to 256 tokens, and then has no reason not to store it.
         call = dataclasses.replace(in_float32(call, **options), batch=(2 * call.split.data, 300))
         data = [call.data(seed), call.data(seed + 1)]
-        (roomy, want), (tight, got) = run(call, data, 2**40, 2**40), run(call, data, 0, 6)
-        assume(tight != "stored")  # A shard of a few classes holds least if it stores them.
-        assert roomy == "stored" and tight in expected
+        (roomy, want), (tight, got) = run(call, data, 2**40, 2**40), run(call, data, budget, 6)
+        assume(tight != "stored")  # A shard of a few classes may fit in any case.
+        assert roomy == "stored" and (tight != "fast" or family != "by token")
         for pair in zip(got, want, strict=True):
             same(*pair)
 

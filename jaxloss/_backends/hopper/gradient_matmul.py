@@ -2,7 +2,8 @@
 
 cuBLAS is as fast, but the host must know its sizes. To skip ignored tokens with it, the host would
 have to wait for their count, and the weight's gradient would have to be added up from chunks in a
-float32 buffer. This kernel reads the count on the device. See `pipeline` for its structure.
+float32 buffer. This kernel reads a list of the blocks of rows that have a gradient, on the device.
+See `pipeline` for its structure.
 """
 
 import dataclasses
@@ -16,10 +17,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxloss._backends.hopper import pipeline
-from jaxloss._backends.hopper.head_types import LINE, HiddenRequest, WeightRequest
+from jaxloss._backends.hopper.head_types import LINE, HiddenRequest, WeightRequest, most_planes
 from jaxloss._backends.hopper.pipeline import GROUPS, STORED_ROWS, TILED, Grid
 from jaxloss._jax.mosaic import GROUP, PART, is_interpreted, load
-from jaxloss._math.stats import columns, keep
+from jaxloss._math.stats import keep
 from jaxloss._sharding.layout import pad_to
 
 _HEIGHT = GROUPS * STORED_ROWS  # The rows of a thread block's tile.
@@ -32,8 +33,6 @@ _CACHED_TILES = 16
 # A tile of the array that is added to is fetched into the L2 cache this many steps before the end.
 # That saves 5% with 2048 tokens. Fetched much earlier, it pushes operands out.
 _PREFETCH_STEPS = 8
-# Limits on the partial sums of `d_hidden`: their bytes, and their number.
-_PLANE_BYTES, _MOST_PLANES = 2**27, 16
 _LAYOUT = plgpu.Layout.WGMMA
 
 
@@ -42,6 +41,8 @@ class _Inputs(NamedTuple):
     right: Any
     tiles: Any  # How many tiles to compute along the result's axis that is not the features.
     steps: Any  # How many `LINE`s of the contracted axis to add up.
+    # The tokens lie along one of those two axes. This lists which of its tiles or steps are meant.
+    blocks: Any
     planes: Any = None  # If given, the steps are dealt over this many partial results.
     scale: Any = None  # A factor on the product.
     outer: Any = None  # A vector for each axis, whose outer product is added to the result.
@@ -65,7 +66,7 @@ class _Job(NamedTuple):
 
 
 def hidden_gradient(class_axis: int, request: HiddenRequest) -> Array:
-    """`matrix @ weight` in float32. Its rows from `count` on are 0.
+    """`matrix @ weight` in float32. The rows that are not live are 0.
 
     This result has few tiles, each a sum over all classes, and too few of them would leave
     multiprocessors idle. So the classes are dealt over several *planes* of partial sums, as many as
@@ -76,26 +77,24 @@ def hidden_gradient(class_axis: int, request: HiddenRequest) -> Array:
     matmul = _Matmul(
         pipeline.choose_grid(request.matrix), (tokens, features), 1, (False, class_axis == 1)
     )
-    most = max(min(_PLANE_BYTES // (4 * tokens * features), _MOST_PLANES), 1)
-    most = min(most, steps := matrix.shape[1] // LINE)
-    tiles = -(-request.used // matmul.cluster_tile[0])
+    most = min(most_planes(tokens, features), steps := matrix.shape[1] // LINE)
+    blocks, tiles = pipeline.blocks_with(request.live, matmul.cluster_tile[0])
     counts = jnp.arange(1, most + 1, dtype=jnp.int32)
     rounds = -(-tiles * matmul.feature_tiles * counts // matmul.grid.clusters)
     # Storing a tile takes about as long as 8 steps.
     planes = 1 + lax.argmin(rounds * (-(-steps // counts) + 8), 0, jnp.int32)
-    inputs = _Inputs(matrix, weight, tiles, jnp.int32(steps), planes)
+    inputs = _Inputs(matrix, weight, tiles, jnp.int32(steps), blocks, planes)
     parts = matmul.run(
         inputs, jax.ShapeDtypeStruct((most, tokens, features), jnp.float32), "hidden"
     )
     # A plane that is not in use is read as the first, which is then in the cache.
     used = counts <= planes
     total = keep(used[:, None, None], parts[keep(used, counts - 1)]).sum(0)
-    total = keep(columns(total, 0) < request.used, total)
-    return total[: len(request.matrix), : request.weight.shape[1 - class_axis]]
+    return keep(request.live, total[: len(request.matrix), : request.weight.shape[1 - class_axis]])
 
 
 def weight_gradient(class_axis: int, dtype: Any, request: WeightRequest) -> Array:
-    """`scale * matrix.T @ hidden + outer` over the first `count` tokens, laid out as the weight."""
+    """`scale * matrix.T @ hidden + outer` over the live tokens, laid out as the weight."""
     given = request.matrix, request.hidden
     order = slice(None, None, -1 if class_axis else 1)
     (left, right), (height, width) = map(_aligned, given[order]), (x.shape[1] for x in given[order])
@@ -103,17 +102,16 @@ def weight_gradient(class_axis: int, dtype: Any, request: WeightRequest) -> Arra
     matmul = _Matmul(pipeline.choose_grid(request.matrix), shape, 1 - class_axis, (True, False))
     tiles: Any = jnp.int32(-(-shape[class_axis] // matmul.cluster_tile[class_axis]))
     result: Any = jax.ShapeDtypeStruct(shape, dtype)
-    overwrites = None
+    (blocks, steps), overwrites = pipeline.blocks_with(request.live, LINE), None
     if request.total is not None:
         assert request.overwrites is not None
         result, overwrites = _aligned(request.total), request.overwrites.astype(jnp.int32)
-        tiles = keep(request.overwrites | (request.used > 0), tiles)
+        tiles = keep(request.overwrites | (steps > 0), tiles)
     outer = None
     if request.outer is not None:  # Padded so that no plain load overruns them.
         pairs = zip(request.outer[order], matmul.cluster_tile, strict=True)
         outer = tuple(pad_to(x[0], 0, multiple) for x, multiple in pairs)
-    steps = -(-request.used // LINE)
-    inputs = _Inputs(left, right, tiles, steps, None, request.scale, outer, overwrites)
+    inputs = _Inputs(left, right, tiles, steps, blocks, None, request.scale, outer, overwrites)
     return matmul.run(inputs, result, "weight")[:height, :width]
 
 
@@ -129,6 +127,10 @@ class _Matmul:
     shape: tuple[int, int]  # Of the result.
     feature_axis: int  # Of the result.
     transposed: tuple[bool, bool]  # Whether `left` and `right` are stored transposed.
+
+    @property
+    def _sums_tokens(self) -> bool:
+        return self.transposed[0]
 
     @property
     def _width(self) -> int:
@@ -182,7 +184,9 @@ class _Matmul:
             before = lax.div(number, group * inputs.tiles) * group
             number -= before * inputs.tiles
             here = jnp.minimum(across - before, group)
-            tile = before + lax.rem(number, here), lax.div(number, here)
+            along = lax.div(number, here)
+            along = along if self._sums_tokens else inputs.blocks[along]
+            tile = before + lax.rem(number, here), along
             tile = tile[::-1] if self.feature_axis else tile
             corner = [index * size for index, size in zip(tile, self.cluster_tile, strict=True)]
             axis = self._cluster_axis
@@ -194,8 +198,11 @@ class _Matmul:
 
     def _copy(self, inputs: _Inputs, result: Any, scratch: _Scratch) -> None:
         def on_step(job: _Job, step: Array, count: Array) -> Array:
-            slot = pipeline.claim(scratch.empty, self._stages, count)
-            inner = pl.ds((job.first_step + step) * LINE, LINE)
+            line = inputs.blocks[step] if self._sums_tokens else job.first_step + step
+            slot, inner = (
+                pipeline.claim(scratch.empty, self._stages, count),
+                pl.ds(line * LINE, LINE),
+            )
             windows = (pl.ds(job.row, _HEIGHT), inner), (inner, pl.ds(job.column, self._width))
             for i, window in enumerate(windows):
                 plgpu.copy_gmem_to_smem(

@@ -1,9 +1,9 @@
 """The fused head on a Hopper GPU: a kernel that forms a tile's logits, and the gradients' matmuls.
 
-The kernels multiply a `Head` out in registers. They skip the rows after those that count, whose
-part of a matrix may then hold anything, and no call waits for the host. For a backward pass they
-keep exponentials where `scaled_exp` applies, and otherwise `half_logits`. With nothing kept, the
-kernel computes the gradient as it forms the logits again.
+The kernels multiply a `Head` out in registers. They skip blocks of rows that do not count, whose
+part of a matrix may then hold anything, and the gradients' matmuls skip those that are not live.
+For a backward pass they keep exponentials where `scaled_exp` applies, and otherwise `half_logits`.
+With nothing kept, the kernel computes the gradient as it forms the logits again.
 """
 
 import dataclasses
@@ -25,9 +25,10 @@ from jaxloss._backends.hopper.head_types import (
     Request,
     WeightRequest,
     Writes,
+    most_planes,
 )
 from jaxloss._backends.hopper.partials import complete, conclude
-from jaxloss._backends.planner import Plan, Purpose, Sizes
+from jaxloss._backends.planner import ALIGNMENT, HARDWARE, Planner, Sizes
 from jaxloss._backends.xla import gradient, half_logits
 from jaxloss._backends.xla.head import Saved, XlaHead, from_logits, in_range
 from jaxloss._checks import MOSAIC_GPU, cannot_run
@@ -35,9 +36,11 @@ from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._math import scaled_exp, stats
 from jaxloss._math.head import Gradient, Head, Matmuls, WeightSum
 from jaxloss._math.options import Options
+from jaxloss._math.selection import take_rows
 from jaxloss._math.stats import Block, Form, RowStats, Sums, Want, keep
 from jaxloss._math.tile import Tile
-from jaxloss._sharding.axes import vary_alike, zeros_as
+from jaxloss._sharding.axes import vary_alike
+from jaxloss.typing import Implementation
 
 _FEWEST_TOKENS, _FEWEST_CLASSES = 512, 1024
 _ABILITIES = scaled_exp.ABILITIES | Want.SMOOTHING | Want.ENTROPY | Want.WHOLE_ROWS
@@ -48,6 +51,7 @@ _LARGEST_SUM, _HEADROOM = 2.0**59, 2.0**32
 # How far a row's largest exponent, `scale * (score - shift)`, may lie below and above 0 for a
 # guessed shift to be accepted. See `_is_astray`.
 _MOST_LAG, _MOST_LEAD = 0.5, math.log(_LARGEST_SUM)
+_SMALL_SUM = 2.0**20  # Beside a `sum_exp_others` below this, the target may lead by any amount.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,19 +68,19 @@ class HopperHead(XlaHead):
         hidden = tile.head.hidden.astype(tile.head.matmuls.dtype)
         return kernel_declines(options.implementation, hidden, tokens * classes, cannot, slower)
 
-    def plan(self, sizes: Sizes, purpose: Purpose) -> Plan:
-        planner = head_planner.HopperPlanner(sizes, head_planner.BUDGET, head_planner.TILE_BYTES)
-        skips = not sizes.whole_rows and _scales(sizes.matmuls[0], sizes.form)
-        return dataclasses.replace(planner.plan(purpose), visits_all=skips)
+    def planner(self, sizes: Sizes) -> Planner:
+        scales = not sizes.whole_rows and _scales(sizes.matmuls[0], sizes.form)
+        return head_planner.HopperPlanner(sizes, HARDWARE["accelerator"], skips_chunks=scales)
 
     def forward(self, tile: Tile, save: Save) -> tuple[RowStats, Any]:
+        block, asked = tile.block(tile.head), tile.options.implementation
         if save is Save.NOTHING:
-            return _statistics(tile, _launch(tile, "sums").rows), self.empty
+            return _statistics(block, _launch(asked, block, "sums").rows), self.empty
         if _scales(tile.head.matmuls, tile.options.form):
             return _exponentials(tile)
-        code = half_logits.code_for(tile.block(tile.head))
-        rows, matrix, offsets = _launch(tile, "half_logits", code=code)
-        return _statistics(tile, rows), Saved(None, matrix, offsets)
+        code = half_logits.code_for(block)
+        rows, matrix, offsets = _launch(asked, block, "half_logits", code=code)
+        return _statistics(block, rows), Saved(None, matrix, offsets)
 
     def backward(
         self, tile: Tile, row: RowStats, d_sums: Sums, saved: Any, need: Head, into: WeightSum
@@ -88,7 +92,8 @@ class HopperHead(XlaHead):
         if saved.logits is None:
             shift = gradient.masked_shift(block, row.shift)
             d_sums = gradient.masked_cotangent(block, d_sums)
-            matrix = _launch(tile, "gradient", shift=shift, d_sums=d_sums).matrix
+            asked = tile.options.implementation
+            matrix = _launch(asked, block, "gradient", shift=shift, d_sums=d_sums).matrix
         else:
             # XLA would not write over one of a kernel's several results, and so would hold a
             # second matrix. A loop of at most one step works in place.
@@ -98,8 +103,9 @@ class HopperHead(XlaHead):
         return self.pull_back(tile, Gradient(matrix, by_row), need, into)
 
     def logits(self, tile: Tile, *, measured: bool) -> tuple[Array, RowStats | None]:
-        rows, logits, _ = _launch(tile, "logits" if measured else "only_logits")
-        return logits, _statistics(tile, rows)._replace(target_logit=None) if measured else None
+        block, asked = tile.block(tile.head), tile.options.implementation
+        rows, logits, _ = _launch(asked, block, "logits" if measured else "only_logits")
+        return logits, _statistics(block, rows)._replace(target_logit=None) if measured else None
 
     def where_it_runs(
         self, tile: Tile, own: Callable[[], Result], portable: Callable[[], Result]
@@ -112,16 +118,18 @@ class HopperHead(XlaHead):
         (matrix, by_row, uniform), matmuls = d_logits, head.matmuls
         hidden, weight, d_hidden, d_weight = head.hidden, head.weight, None, None
         run = functools.partial(defer, tile.options.implementation, rank=2)
-        count = tile.rows.row_mask.sum(dtype=jnp.int32)
+        live = tile.rows.row_mask if tile.rows.live is None else tile.rows.live
         if needed[0]:
-            inputs: Any = vary_alike(HiddenRequest(matrix, weight, count))
+            inputs: Any = vary_alike(HiddenRequest(matrix, weight, live))
             like: Any = inputs.matrix, jnp.float32, hidden.shape[1]
             d_hidden = run(functools.partial(_hidden_gradient, matmuls.class_axis), like, inputs)
             d_hidden = d_hidden if by_row is None else d_hidden * by_row
             if uniform is not None:
                 d_hidden += uniform * head.summed_over_classes()
-            # With this order, the temporaries above are gone before the larger result is allocated.
-            d_hidden, hidden = lax.optimization_barrier((d_hidden, hidden))
+            if (
+                most_planes(*hidden.shape) > 1
+            ):  # They are to be gone before `d_weight` is allocated.
+                d_hidden, live = lax.optimization_barrier((d_hidden, live))
         if needed[1]:
             outer = None
             if uniform is not None:
@@ -132,7 +140,7 @@ class HopperHead(XlaHead):
             else:  # The barrier keeps XLA from applying the constant last.
                 raised = lax.optimization_barrier(by_row * _HEADROOM)
                 scaled, factor = matmuls.scaled_rows(hidden, raised)[0], jnp.float32(1 / _HEADROOM)
-            inputs = WeightRequest(matrix, scaled, count, factor, outer, into.total, into.is_first)
+            inputs = WeightRequest(matrix, scaled, live, factor, outer, into.total, into.is_first)
             inputs = vary_alike(inputs)
             like = inputs.matrix, into.dtype, *weight.shape
             d_weight = run(functools.partial(_weight_gradient, matmuls.class_axis), like, inputs)
@@ -168,25 +176,21 @@ def _scales(matmuls: Matmuls, form: Form) -> bool:
 
 
 def _exponentials(tile: Tile) -> tuple[RowStats, Saved]:
-    """`scaled_exp.exponentials` by the kernel, which also finds each row's largest logit.
+    """`scaled_exp.exponentials` by the kernel, which also finds each row's largest logit."""
+    block, asked = tile.block(tile.head), tile.options.implementation
 
-    The second attempt always runs, and usually finds no rows to compute. For the neighbours of a
-    row that went astray, it writes the same entries again.
-    """
-    block = tile.block(tile.head)
-
-    def attempt(state: Any, _: None) -> Any:
-        largest, needed, matrix = state
+    def attempt(block: Block, largest: Array) -> tuple[RowStats, Array]:
         shift = gradient.masked_shift(block, stats.shift_for(largest, block.form))
-        rows, matrix, _ = _launch(tile, "exponentials", needed=needed, shift=shift, matrix=matrix)
-        row = _statistics(tile, rows)
-        astray = needed & _is_astray(block, row, rows.top)
-        return (jnp.where(astray, rows.top, largest), astray, matrix), (row, astray)
+        rows, matrix, _ = _launch(asked, block, "exponentials", shift=shift)
+        return _statistics(block, rows)._replace(top=rows.top), matrix
 
-    blank = zeros_as(jax.typeof(block.values.hidden), block.values.shape, filled=False)
-    start = vary_alike((_guess(block, bool(tile.options.vocab_axes)), block.row_mask, blank))
-    (_, _, matrix), (rows, astray) = lax.scan(attempt, start, length=2)
-    return jax.tree.map(lambda x: jnp.where(astray[0], x[1], x[0]), rows), Saved(matrix)
+    row, _ = found = attempt(block, _guess(block, bool(tile.options.vocab_axes)))
+    assert row.top is not None
+    astray, top = tile.rows.row_mask & _is_astray(block, row, row.top), row.top
+    row, matrix = scaled_exp.repaired(
+        block, found, astray, lambda some, at: attempt(some, take_rows(at, top)), ALIGNMENT
+    )
+    return row._replace(top=None), Saved(matrix)
 
 
 def _guess(block: Block, sharded: bool) -> Array:
@@ -245,8 +249,7 @@ def _more_features(head: Head) -> tuple[Array, Array] | None:
     return hidden.astype(matmuls.dtype), (b if matmuls.class_axis else b.T).astype(matmuls.dtype)
 
 
-def _launch(tile: Tile, writes: Writes, **given: Any) -> Any:
-    block = tile.block(tile.head)
+def _launch(asked: Implementation | None, block: Block, writes: Writes, **given: Any) -> Any:
     class_mask, form, class_range = block.class_mask, block.form, None
     if class_mask is not None:
         first = lax.argmax(class_mask.ravel(), 0, jnp.int32)
@@ -264,7 +267,7 @@ def _launch(tile: Tile, writes: Writes, **given: Any) -> Any:
         (label, block.dtype, -(-classes // half_logits.GROUP)) if inputs.code else None,
     )
     kernel = functools.partial(_kernel, form, head.matmuls.class_axis, writes)
-    return defer(tile.options.implementation, kernel, wanted, inputs, rank=2)
+    return defer(asked, kernel, wanted, inputs, rank=2)
 
 
 def _is_astray(block: Block, row: RowStats, top: Array) -> Array:
@@ -273,8 +276,11 @@ def _is_astray(block: Block, row: RowStats, top: Array) -> Array:
     XLA computes the guess, and may round it differently from the kernel's logits. For large logits
     that matters, so the shift is checked on both sides. A shift more than `_MOST_LAG` above the
     maximum makes the row's total of exponentials small, which the loss does not allow for. A shift
-    more than `_MOST_LEAD` below it makes one exponential exceed `_LARGEST_SUM`. That may be the
-    target's, which is not in `sum_exp_others`.
+    more than `_MOST_LEAD` below it makes one exponential exceed `_LARGEST_SUM`.
+
+    In a confident row that is the target's, which is never formed. It only makes the row's factor
+    small, and if that flushes to 0, the entries that are lost lie below `sum_exp_others` times the
+    smallest float32. So such a row needs no second attempt while that sum is small.
     """
     form, scale = block.form, block.scale
     lead = stats.distance_from(
@@ -282,11 +288,11 @@ def _is_astray(block: Block, row: RowStats, top: Array) -> Array:
     )
     lead = stats.exponent(lead, scale)
     assert row.sums.sum_exp_others is not None
-    return (lead < -_MOST_LAG) | (lead > _MOST_LEAD) | (row.sums.sum_exp_others > _LARGEST_SUM)
+    largest = jnp.where(lead > _MOST_LEAD, _SMALL_SUM, _LARGEST_SUM)
+    return (lead < -_MOST_LAG) | (row.sums.sum_exp_others > largest)
 
 
-def _statistics(tile: Tile, rows: RowStats) -> RowStats:
-    block = tile.block(tile.head)
+def _statistics(block: Block, rows: RowStats) -> RowStats:
     row = complete(block, conclude(block.form, rows, block.scale))
     return row._replace(target_logit=rows.target_logit)
 

@@ -19,7 +19,7 @@ from jaxloss._backends.hopper.common import Written
 from jaxloss._backends.hopper.head_types import ALIGNMENTS, LINE, NO_STATISTICS, Request, Writes
 from jaxloss._backends.hopper.matmul import PAIR, TILE, Job, Matmul
 from jaxloss._backends.hopper.partials import Edge, Fragment, RowInputs
-from jaxloss._backends.hopper.pipeline import choose_grid, line_of
+from jaxloss._backends.hopper.pipeline import blocks_with, choose_grid, line_of
 from jaxloss._jax.inline import inlined
 from jaxloss._jax.mosaic import full, load, side_by_side, store
 from jaxloss._jax.wanted import filled, only
@@ -41,13 +41,11 @@ def run(form: Form, class_axis: int, writes: Writes, wanted: Written, given: Req
     every_tile = jnp.arange(matmul.pairs * PAIR // TILE, dtype=tile.dtype)
     labelled = (tile == every_tile[None, None]).any(1).astype(jnp.int32)
     assert inputs.needed is not None
-    needed = inputs.needed.reshape(-1, matmul.band).any(1)
-    numbers = jnp.nonzero(needed, size=len(needed))[0].astype(jnp.int32)
-    bands = numbers, needed.sum(dtype=jnp.int32)
+    bands = blocks_with(inputs.needed, matmul.band)
 
     shares, matrix, offsets = matmul.launch(
         partial(_Consumer, form, classes, writes),
-        inputs._replace(needed=None, matrix=None, labelled=labelled, bands=bands),
+        inputs._replace(needed=None, labelled=labelled, bands=bands),
         _results(form, writes, matmul, inputs),
         name=f"head_{writes}",
     )
@@ -73,8 +71,6 @@ def _results(form: Form, writes: Writes, matmul: Matmul, inputs: Request) -> Wri
         # line, and stores that lie past the last column would land on that line.
         shape = (matmul.tokens, max(matmul.classes + -matmul.classes % LINE, 2 * LINE))
         matrix = jax.ShapeDtypeStruct(shape, inputs.matrix_dtype(writes))
-        if inputs.matrix is not None:
-            matrix = pad_to(pad_to(inputs.matrix, 0, shape[0]), 1, shape[1])
     if writes == "half_logits":
         offsets = for_each_row(matmul.pairs * PAIR // TILE, jnp.float32)
     return Written(shares, matrix, offsets)

@@ -40,7 +40,6 @@ class Request(NamedTuple):
     shift: Array | None = None  # For the exponentials and the gradient.
     d_sums: Sums | None = None  # For the gradient.
     code: Code | None = None  # For `half_logits`.
-    matrix: Array | None = None  # For the exponentials, which are written into it.
     # `head_kernel` fills these in.
     labelled: Array | None = None  # Whether each tile holds a label.
     bands: Any = None  # See `Matmul.launch`.
@@ -62,15 +61,20 @@ class HiddenRequest(NamedTuple):
 
     matrix: Array  # The gradient of the logits, without any factors on its rows.
     weight: Array
-    used: Array  # The number of rows that count. The others may hold anything.
+    live: Array  # The rows that have a gradient. The others may hold anything.
+
+
+def most_planes(tokens: int, features: int) -> int:
+    """The most partial sums that `d_hidden` may have: 16, and 128 MiB of them."""
+    return max(min(2**27 // (4 * tokens * features), 16), 1)
 
 
 class WeightRequest(NamedTuple):
     """The inputs of the matmul for the gradient of the weight."""
 
-    matrix: Array  # Rows from `used` up to the next multiple of `LINE` must be finite.
-    hidden: Array  # It must be 0 in those rows.
-    used: Array
+    matrix: Array  # It must be finite in each block of `LINE` rows that has a live one.
+    hidden: Array  # In the other rows of such a block, this or the matrix must be 0.
+    live: Array
     scale: Array | None
     outer: tuple[Array, Array] | None  # `[1, classes]` and `[1, features]`.
     total: Array | None  # If given, the result is added to this float32 array, in place.

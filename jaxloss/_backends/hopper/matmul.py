@@ -34,6 +34,7 @@ _FEW_IF_BUSY = 2048  # The same for a consumer that takes about twice as long ov
 _CACHED_BANDS = 8
 # The fewest jobs that a band is cut into, given enough clusters and classes.
 _FEWEST_RUNS = 16
+_SHORT_JOB, _JOB_COST = 4, 0.5  # In pairs of tiles. The second is for merging and storing the sums.
 
 
 class Job(NamedTuple):
@@ -94,10 +95,18 @@ class Matmul:
 
     @property
     def _runs(self) -> int:
-        """The number of jobs in a band, chosen so that all clusters get equally many in total."""
-        clusters = self.grid.clusters
-        even = clusters // math.gcd(clusters, -(-self.tokens // self.band))
-        return min(even * -(-min(_FEWEST_RUNS, clusters) // even), self.pairs)
+        """The number of jobs in a band, chosen so that all clusters get equally many in total.
+
+        With few classes those jobs would be too short to repay their start and their end.
+        """
+        clusters, bands = self.grid.clusters, -(-self.tokens // self.band)
+        even = clusters // math.gcd(clusters, bands)
+        most = min(even * -(-min(_FEWEST_RUNS, clusters) // even), self.pairs)
+
+        def time(runs: int) -> float:
+            return -(-bands * runs // clusters) * (-(-self.pairs // runs) + _JOB_COST)
+
+        return most if self.pairs >= _SHORT_JOB * most else min(range(most, 0, -1), key=time)
 
     @property
     def _steps(self) -> int:

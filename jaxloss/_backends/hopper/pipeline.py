@@ -18,7 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxloss._backends.hopper.head_types import LINE
 from jaxloss._checks import cannot_run
 from jaxloss._jax.mosaic import GROUP, PART, block_index, is_interpreted, launch
-from jaxloss._sharding.layout import mesh_of
+from jaxloss._math.selection import positions
+from jaxloss._sharding.layout import mesh_of, pad_to
 
 GROUPS = 2  # The warpgroups that multiply.
 STAGE_BYTES = 192 * 2**10  # The shared memory for all stages together.
@@ -74,6 +75,13 @@ def choose_grid(operand: Array) -> Grid:
     if max(usable or 1, jax.local_device_count()) < 8:
         raise cannot_run("needs 8 cores or jax_num_cpu_devices=8 in the interpreter")
     return Grid(2, 1)
+
+
+def blocks_with(rows: Array, size: int) -> tuple[Array, Array]:
+    """The numbers of the blocks of `size` rows in which any of `rows` is True, and their count."""
+    chosen = pad_to(rows.ravel(), 0, size).reshape(-1, size).any(1)
+    numbers, count = positions(chosen, len(chosen))
+    return numbers[0], count
 
 
 def barriers(stages: int, readers: int) -> tuple[Any, Any]:

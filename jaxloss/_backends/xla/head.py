@@ -18,21 +18,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxloss._backends.base import Device, Result, Save, lacks
-from jaxloss._backends.planner import Plan, Planner, Purpose, Sizes
-from jaxloss._backends.xla import dense, gradient, half_logits, slabs
+from jaxloss._backends.planner import Planner, Sizes
+from jaxloss._backends.xla import dense, gradient, half_logits, head_planner, slabs
+from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._math import scaled_exp, stats
 from jaxloss._math.head import Gradient, Head, Matmuls, WeightSum, float16_divisor
 from jaxloss._math.numerics import differentiated_as
 from jaxloss._math.stats import Block, RowStats, Sums, keep
 from jaxloss._math.tile import Tile
+from jaxloss._sharding.axes import zeros_as
 
-# For each platform, the budget and the bytes of a tile; see `Planner`. A CPU's tiles fit its
-# caches. A TPU's have not been measured.
-BYTES = {
-    "cpu": (128 * 2**20, 12 * 2**20),
-    "gpu": (2560 * 2**20, 820 * 2**20),
-    "tpu": (2560 * 2**20, 820 * 2**20),
-}
 _FEWEST_EXPORTED = 2**25  # From this many logits, a CPU takes longer to run than to trace twice.
 
 
@@ -53,9 +48,8 @@ class XlaHead:
     def declines(self, tile: Tile) -> str | None:
         return None
 
-    def plan(self, sizes: Sizes, purpose: Purpose) -> Plan:
-        platform = self.device.platform
-        return Planner(sizes, *BYTES[platform], platform != "cpu", platform != "cpu").plan(purpose)
+    def planner(self, sizes: Sizes) -> Planner:
+        return head_planner.planner_for(self.device, sizes)
 
     def forward(self, tile: Tile, save: Save) -> tuple[RowStats, Any]:
         logits, dtype = tile.head.logits(), tile.head.matmuls.dtype
@@ -167,10 +161,25 @@ class XlaHead:
         if head.matmuls.dtype == np.float16 and not isinstance(d_logits, Gradient):
             # The scaling of float16 would overflow a tangent, so derivatives use float32 matmuls.
             both = differentiated_as(both, functools.partial(by, head.matmuls.wide))
-        d_hidden, d_weight = both(head.hidden, head.weight, d_logits)
-        if d_weight is not None and into.total is not None:
-            d_weight = into.total + d_weight
-        return d_hidden, d_weight
+
+        def added(d_logits: Any, total: Array | None) -> tuple[Any, Any]:
+            d_hidden, d_weight = both(head.hidden, head.weight, d_logits)
+            return d_hidden, d_weight if total is None else total + d_weight
+
+        if tile.rows.live is None or into.is_first is None or not any(needed):
+            return added(d_logits, into.total)
+        # A chunk with no live row is skipped by a loop of at most one step, which adds in place
+        # where a `cond` would copy the sum. The barrier keeps the matmuls from being hoisted out.
+        rounded = d_logits if isinstance(d_logits, Gradient) else head.matmuls.rounded(d_logits)
+        like = jax.typeof(head.hidden).update(dtype=head.dtype)
+        zeros = zeros_as(like, like.shape, rounded.matrix) if needed[0] else None
+        steps = largest_over_examples(tile.rows.live.any().astype(jnp.int32))
+        return lax.fori_loop(
+            jnp.zeros_like(steps),
+            steps,
+            lambda i, state: added(lax.optimization_barrier((rounded, i))[0], state[1]),
+            (zeros, into.total),
+        )
 
     def _weight_gradient(
         self, matmuls: Matmuls, hidden: Array, d_logits: Gradient, dtype: np.dtype

@@ -1,0 +1,132 @@
+"""The order in which a pass takes the tokens, so that its loops can stop after those that count.
+
+Tokens with a weight of 0 come after the others. They have a loss but no gradient, so the gradients'
+matmuls can stop before them, and they are the first that "stored" has no room for.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxloss._jax.mapped import largest_over_examples
+from jaxloss._math.rows import Rows
+from jaxloss._math.selection import positions, put_rows, take_rows
+from jaxloss._math.stats import keep
+from jaxloss._sharding.axes import Arrays, vary_alike
+
+_FEW = 256  # No back end saves time by skipping some of so few rows in a single chunk.
+
+
+class Part(NamedTuple):
+    """Neighbouring rows, in chunks of one size."""
+
+    tokens: Array  # [chunks, size]
+    used: Array  # How many of them hold a token.
+
+    def chunk(self, index: Any, tree: Arrays) -> Arrays:
+        """One chunk of arrays that have a row for each token, with zeros for the padding."""
+        return take_rows(self.tokens[index], tree)
+
+
+class Packing(NamedTuple):
+    """Packed rows hold tokens, and then padding."""
+
+    tokens: Array  # The token in each row, which is out of range for padding.
+    rows: Array  # The row of each token, which is out of range if the pass leaves it out.
+    used: Array  # How many rows hold a token.
+    shapes: Sequence[tuple[Any, int]]  # The number of chunks in each part, and their size.
+
+    def parts(self) -> list[Part]:
+        if len(self.shapes) == 1:
+            return [Part(self.tokens.reshape(self.shapes[0]), self.used)]
+        return [
+            Part(self.tokens[start:stop].reshape(shape), (self.used - start).clip(0, stop - start))
+            for shape, (start, stop) in zip(self.shapes, self._spans(), strict=True)
+        ]
+
+    def unpack(self, tree: Arrays) -> Arrays:
+        """Packed arrays with a row for each token again, and zeros for those left out."""
+        return take_rows(self.rows, tree)
+
+    def live_first(self, live: Array, saved: Sequence[Arrays]) -> tuple["Packing", Any]:
+        """Empties as many chunks as it can, and returns each part's `saved` rows to match.
+
+        The `live` tokens of those chunks take the rows of others in earlier chunks, which are left
+        out from then on. No row is both read and written, so they move in place, in batches.
+        """
+        capacity, tokens = len(self.tokens), len(self.rows)
+        alive, row = take_rows(self.tokens, live[:, 0]), jnp.arange(capacity, dtype=jnp.int32)
+        ends = list(itertools.accumulate(size for n, size in self.shapes for _ in range(n)))
+        ends_array = jnp.array(ends, jnp.int32)
+        limit = keep(ends_array >= alive.sum(dtype=jnp.int32), ends_array, capacity).min()
+        batch = max(min(size for _, size in self.shapes) // 4, 1)
+        sources, count = positions(alive & (row >= limit), batch)
+        targets = positions(~alive, batch)[0]
+        targets = keep(sources < capacity, targets, sources)
+
+        def move(index: Array, saved: Sequence[Arrays]) -> Any:
+            starts = [start for start, _ in self._spans()]
+            found = [take_rows(sources[index] - at, x) for at, x in zip(starts, saved, strict=True)]
+            rows = found[0]
+            for at, x in zip(starts[1:], found[1:], strict=True):
+                rows = jax.tree.map(functools.partial(keep, sources[index, :, None] >= at), x, rows)
+            return [
+                put_rows(targets[index] - at, x, rows) for at, x in zip(starts, saved, strict=True)
+            ]
+
+        steps = largest_over_examples(-(-count // batch))
+        saved = lax.fori_loop(jnp.zeros_like(steps), steps, move, vary_alike(list(saved), live))
+        held = put_rows(targets.ravel(), self.tokens, take_rows(sources.ravel(), self.tokens))
+        held = keep(row < limit, held, tokens + row)
+        rows = put_rows(held, jnp.full_like(self.rows, capacity), row)
+        return Packing(held, rows, jnp.minimum(self.used, limit), self.shapes), saved
+
+    def _spans(self) -> list[tuple[int, int]]:
+        ends = itertools.accumulate((n * size for n, size in self.shapes), initial=0)
+        return list(itertools.pairwise(ends))
+
+
+def pack(rows: Rows, first: int, shapes: Sequence[tuple[Any, int]], *, only_live: bool) -> Packing:
+    """Packs the tokens after the `first` ones, as far as there is room in chunks of these `shapes`.
+
+    A token's rank depends on neither, so passes with different chunks agree on which are theirs.
+    """
+    tokens, capacity = rows.row_mask.shape[0], sum(n * size for n, size in shapes)
+    position, counts = jnp.arange(capacity, dtype=jnp.int32), rows.row_mask[:, 0]
+    if not first and list(shapes) == [(1, tokens)] and tokens <= _FEW:
+        held = keep(counts, position, tokens + position)
+        return Packing(held, held, counts.sum(dtype=jnp.int32), shapes)
+    rank = _ranks(rows) - first
+    if only_live and rows.live is not None:
+        counts &= rows.live[:, 0] & (rank >= 0)
+        rank = _numbered(counts)
+    counts &= (rank >= 0) & (rank < capacity)
+    rank = keep(counts, rank, capacity)
+    held = (tokens + position).at[rank].set(jnp.arange(tokens, dtype=jnp.int32), mode="drop")
+    return Packing(held, rank, counts.sum(dtype=jnp.int32), shapes)
+
+
+def in_chunks_of_no_weight(rows: Rows, chunk: int) -> Array:
+    """Marks the tokens that are packed into a chunk in which every weight is 0."""
+    assert rows.weights is not None
+    weighted = (rows.row_mask & (rows.weights != 0)).sum(dtype=jnp.int32)
+    return rows.row_mask & (_ranks(rows)[:, None] >= -(-weighted // chunk) * chunk)
+
+
+def _ranks(rows: Rows) -> Array:
+    """The place of each token that counts in the order of packing."""
+    # With no labels and no mask it is a constant, and XLA would spend seconds on folding the sums.
+    counts = lax.optimization_barrier(rows.row_mask[:, 0])
+    if rows.weights is None:
+        return _numbered(counts)
+    early = counts & (rows.weights[:, 0] != 0)
+    return keep(early, _numbered(early), early.sum(dtype=jnp.int32) + _numbered(counts & ~early))
+
+
+def _numbered(chosen: Array) -> Array:
+    return chosen.cumsum(dtype=jnp.int32) - 1

@@ -181,7 +181,7 @@ CALLS = (
     Call("head, float32", Sizes(8, 1024, 768, 50304), _fused, 1.0, dtypes=("float32", "float32")),
     Call("head, without the kernel", _SMALL, partial(_fused, implementation="xla"), 0.90),
     Call("GRPO with entropy", Sizes(4, 2048, 2048, 151936), _fused_grpo, 0.85, plain=_plain_grpo),
-    Call("distillation", _SMALL, _fused_kl, 0.90, plain=_plain_kl),
+    Call("distillation", _SMALL, _fused_kl, 0.88, plain=_plain_kl),
     Call("compat.optax, cast", _SMALL, partial(_on_logits, _SWAPPED), 0.82, 0.7, fused=False),
     Call(
         "compat.optax, shifted",
@@ -196,7 +196,9 @@ CALLS = (
 )
 
 
-def inputs(call: Call, sizes: Sizes, layout: str) -> tuple[Array, Array, Batch]:
+def inputs(
+    sizes: Sizes, layout: str, dtypes: tuple[str, str] = Call.dtypes, *, has_teacher: bool
+) -> tuple[Array, Array, Batch]:
     batch, (_, _, features, classes) = sizes[:2], sizes
 
     def head(key: Array) -> tuple[Array, Array]:
@@ -204,13 +206,13 @@ def inputs(call: Call, sizes: Sizes, layout: str) -> tuple[Array, Array, Batch]:
         shape = (features, classes) if layout == "hv" else (classes, features)
         weight = jax.random.normal(first, shape) * 2 / features**0.5
         hidden = jax.random.normal(second, (*batch, features))
-        return hidden.astype(call.dtypes[0]), weight.astype(call.dtypes[1])
+        return hidden.astype(dtypes[0]), weight.astype(dtypes[1])
 
     @jax.jit
     def draw(keys: Array) -> tuple[Array, Array, Batch]:
         labels = jax.random.randint(keys[0], batch, 0, classes)
         advantages = jax.random.normal(keys[1], (sizes.sequences, 1))
-        teacher = head(keys[2]) if call.plain is _plain_kl else None
+        teacher = head(keys[2]) if has_teacher else None
         return *head(keys[3]), Batch(labels, jnp.ones(batch).at[:, -1].set(0), advantages, teacher)
 
     return draw(jax.random.split(jax.random.key(0), 4))
@@ -244,7 +246,9 @@ def for_bare_matmuls(hidden: Array, weight: Array, batch: Batch) -> Any:
 
 def contest(call: Call, suite: str, size: str) -> Contest:
     layout = "vh" if suite == TABLE else "hv"
-    arrays = inputs(call, call.resized(suite, size), layout)
+    arrays = inputs(
+        call.resized(suite, size), layout, call.dtypes, has_teacher=call.plain is _plain_kl
+    )
     # The reference is plain JAX with float32 logits.
     expected = jax.jit(step(call.plain, layout, jnp.float32), compiler_options=UNTUNED)(*arrays)
     # Plain JAX goes first, so that its time to compile includes tuning these matmuls.

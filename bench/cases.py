@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from bench import calls, classifiers, dense, head, post_training, ragged
+from bench import calls, classifiers, dense, edges, head, post_training, ragged, trained
 from bench.harness import FLOOR, PORTABLE, Contest
 
 SIZES = ("gpu", "cpu", "tiny")
@@ -97,8 +97,7 @@ def _call(call: calls.Call, suite: str, size: str) -> Case:
     if call.name == "head, masked afterwards":
         targets.append(Target((FLOOR,), 1.05))
     if call.memory:
-        what = "temporaries / plain JAX's"
-        memory.append(MemoryTarget(what, lambda b: b["jaxloss"] / b[calls.PLAIN], call.memory))
+        memory.append(MemoryTarget("temporaries / plain JAX's", _over_plain, call.memory))
     return dataclasses.replace(case, targets=tuple(targets), memory=tuple(memory))
 
 
@@ -135,6 +134,34 @@ def _post_training(size: str) -> Iterator[Case]:
     for name, (build, targets, memory) in work.items():
         goals = (targets, (memory,)) if size == "gpu" else ()
         yield Case(post.SUITE, f"{name}, {shape}", build, *goals)
+
+
+def _edges(size: str) -> Iterator[Case]:
+    real = edges.TRAINED if size == "gpu" and trained.is_available() else ()
+    for edge in (*edges.EDGES, *real):
+        sizes = edge.sizes if size == "gpu" else calls.Sizes(2, 8, 16, 100)
+        name = f"{edge.name}, {' x '.join(map(str, (sizes.sequences * sizes.length, *sizes[2:])))}"
+        case = Case(edges.SUITE, name, partial(edges.contest, edge, sizes))
+        targets = tuple(Target((calls.PLAIN,), x, subject) for subject, x in edge.targets.items())
+        allowed = 2560 * 2**20 + 4 * sizes.features * (
+            sizes.classes + 4 * sizes.sequences * sizes.length
+        )
+        memory = [MemoryTarget("temporaries / bound", partial(_held, allowed), 1)]
+        if edge.memory:
+            memory.append(MemoryTarget("temporaries / plain JAX's", _over_plain, edge.memory))
+        yield (
+            dataclasses.replace(case, targets=targets, memory=tuple(memory))
+            if size == "gpu"
+            else case
+        )
+
+
+def _held(allowed: int, sizes: dict[str, int]) -> float:
+    return sizes["jaxloss"] / allowed
+
+
+def _over_plain(sizes: dict[str, int]) -> float:
+    return sizes["jaxloss"] / sizes[calls.PLAIN]
 
 
 def _classifiers(size: str) -> Iterator[Case]:
@@ -182,6 +209,7 @@ def cases(size: str) -> Iterator[Case]:
         for suite in (calls.DENSE, calls.TABLE, calls.ODD)[: 3 if size == "gpu" else 1]:
             yield from (_call(call, suite, size) for call in calls.CALLS)
         yield from _post_training(size)
+        yield from _edges(size)
 
     for shape, dtype in _WIDE[size]:
         targets = on_gpu(

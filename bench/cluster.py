@@ -30,7 +30,7 @@ _LENGTH = 8192
 
 class Card(NamedTuple):
     name: str
-    generation: int
+    generation: tuple[int, int]
     multiprocessors: int
     shared_kib: int
     gigabytes_a_second: int
@@ -39,9 +39,10 @@ class Card(NamedTuple):
 
 
 CARDS = {
-    "A100": Card("NVIDIA A100-SXM4-80GB", 8, 108, 164, 2039, 40, 1.41),
-    "H100": Card("NVIDIA H100 80GB HBM3", 9, 132, 228, 3352, 50, 1.98),
-    "B200": Card("NVIDIA B200", 10, 148, 228, 7672, 126, 1.965),
+    "T4": Card("Tesla T4", (7, 5), 40, 64, 320, 4, 1.59),
+    "A100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 164, 2039, 40, 1.41),
+    "H100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 228, 3352, 50, 1.98),
+    "B200": Card("NVIDIA B200", (10, 0), 148, 228, 7672, 126, 1.965),
 }
 
 
@@ -69,16 +70,23 @@ def setups(count: int) -> Iterator[Setup]:
     yield Setup("context", axes, (count // 8, 16 * _LENGTH), P(*both), P(both), {})
     names = {"vocab_axis_name": "fsdp", "batch_axis_name": "fsdp"}
     yield Setup("FSDP by class", {"fsdp": count}, (count, 1024), P("fsdp"), P(None, "fsdp"), names)
+    # Neither the call nor the axes' names say anything about these layouts.
+    axes, short = {"x": count // tensor, "y": tensor}, (count, 1024)
+    yield Setup("FSDP x tensor, unnamed", axes, batch, P("x"), P("x", "y"), {})
+    yield Setup("FSDP by class, unnamed", {"x": count}, short, P("x"), P(None, "x"), {})
+    yield Setup("data, few tokens, unnamed", {"x": count}, short, P("x"), P(), {})
+    yield Setup("tensor, unnamed", {"x": count}, (2, _LENGTH), P(), P(None, "x"), {})
 
 
 @cache
 def devices(card: Card, count: int) -> list[Any]:
     """Devices that can be compiled for. XLA takes their description as a protocol buffer's text."""
-    features = "feature_extension: ACCELERATED_FEATURES" * (card.generation > 8)
+    major, minor = card.generation
+    features = "feature_extension: ACCELERATED_FEATURES" * (major > 8)
     fields = {
         "name": f'"{card.name}"',
         "core_count": card.multiprocessors,
-        "fpus_per_core": 128 if card.generation > 8 else 64,
+        "fpus_per_core": 128 if major > 8 else 64,
         "clock_rate_ghz": card.gigahertz,
         "memory_bandwidth": card.gigabytes_a_second * 10**9,
         "device_memory_size": 79 * 2**30,
@@ -89,7 +97,7 @@ def devices(card: Card, count: int) -> list[Any]:
         "threads_per_warp": 32,
         "threads_per_block_limit": 1024,
         "threads_per_core_limit": 2048,
-        "cuda_compute_capability": f"{{ major: {card.generation} {features} }}",
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} {features} }}",
         "dnn_version": '"9.10.0"',
         "cub_version": '"3.1.2"',
     }
@@ -161,7 +169,14 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.cluster", description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the rows")
     only, rows, pool = parser.parse_args(argv).only, {}, ThreadPoolExecutor()
-    for card, count in (("H100", 1), ("H100", 8), ("H100", 64), ("A100", 1), ("B200", 1)):
+    for card, count in (
+        ("H100", 1),
+        ("H100", 8),
+        ("H100", 64),
+        ("A100", 1),
+        ("T4", 1),
+        ("B200", 1),
+    ):
         for (name, head), setup in itertools.product(HEADS.items(), setups(count)):
             if re.search(only, label := f"{count} x {card} | {name} | {setup.name}"):
                 found = devices(CARDS[card], count)

@@ -15,17 +15,21 @@ from jaxloss._api.ragged import (
     segment_softmax,
     sequence_softmax,
 )
+from jaxloss._api.row_loss import linear_row_loss
 from jaxloss._api.sharded import sharded_cross_entropy
 from jaxloss._api.token_loss import linear_token_loss
+from jaxloss._api.token_stats import linear_token_stats
 from jaxloss._api.top_k import linear_log_probs_at, linear_top_k
 from jaxloss._math.metrics import Metrics
+from jaxloss._math.token_stats import TokenStats
 
 __version__ = "0.1.0"
 
-Metrics.__module__ = __name__  # Pickles then store its public name.
+Metrics.__module__ = TokenStats.__module__ = __name__  # Pickles then store their public names.
 
 __all__ = [
     "Metrics",
+    "TokenStats",
     "cross_entropy",
     "cross_entropy_from_probs",
     "focal_loss",
@@ -33,7 +37,9 @@ __all__ = [
     "linear_distillation_loss",
     "linear_log_probs",
     "linear_log_probs_at",
+    "linear_row_loss",
     "linear_token_loss",
+    "linear_token_stats",
     "linear_top_k",
     "linear_top_k_distillation_loss",
     "log_probs",

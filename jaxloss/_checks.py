@@ -1,6 +1,7 @@
 """Turns what a caller passed into arrays and options, or says what is wrong with it."""
 
 import contextlib
+import contextvars
 import inspect
 import operator
 import traceback
@@ -32,6 +33,8 @@ _OURS = ("jaxloss", "jax")
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
 MOST_ALONG_AXIS = 2**30  # Positions are int32, with room for padding and out-of-range markers.
 
+IN_PLAIN_JAX = contextvars.ContextVar("in_plain_jax", default=False)
+
 
 @contextlib.contextmanager
 def errors_of(function: str) -> Iterator[None]:
@@ -42,6 +45,16 @@ def errors_of(function: str) -> Iterator[None]:
         if type(error) in (TypeError, ValueError):
             error.args = (f"{function}: {error}",)
         raise
+
+
+@contextlib.contextmanager
+def in_plain_jax() -> Iterator[None]:
+    """Our losses then use no derivative rule, so that the head can run them inside a row loss."""
+    token = IN_PLAIN_JAX.set(True)
+    try:
+        yield
+    finally:
+        IN_PLAIN_JAX.reset(token)
 
 
 def warn(message: str) -> None:

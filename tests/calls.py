@@ -7,7 +7,7 @@ import numpy as np
 import jaxloss
 from tests.helpers import f32
 
-NAMES = sorted(set(jaxloss.__all__) - {"Metrics"})
+NAMES = sorted(set(jaxloss.__all__) - {"Metrics", "TokenStats"})
 _COLUMNS, _CLASSES, _FEATURES, _SEGMENTS = 40, 37, 3, 5
 
 _TARGET = "labels mask weights class_weights label_smoothing normalizer"
@@ -26,6 +26,8 @@ _ARRAYS = {
         "hidden weight teacher_hidden teacher_weight bias mask weights temperature normalizer beta"
     ),
     "linear_token_loss": "hidden weight a b labels mask weights temperatures advantages factor",
+    "linear_token_stats": "hidden weight bias labels mask temperatures",
+    "linear_row_loss": "hidden weight bias mask weights temperature teacher_hidden factor",
     "linear_log_probs_at": "hidden weight bias ids mask temperatures",
     "linear_top_k": "hidden weight bias mask temperature",
     "linear_top_k_distillation_loss": (
@@ -102,6 +104,8 @@ def _options(name):
         "linear_log_probs": logit | head | {"return_entropy": True},
         "linear_distillation_loss": head | {"num_classes": _CLASSES, "divergence": "js"},
         "linear_token_loss": logit | head | {"with_entropy": True},
+        "linear_token_stats": logit | head | {"with_argmax": True},
+        "linear_row_loss": logit | head,
         "linear_log_probs_at": logit | head,
         "linear_top_k": logit | head | {"k": 3},
         "linear_top_k_distillation_loss": logit | head,
@@ -122,6 +126,14 @@ def call(name, floats, others, **options):
             lambda log_p, entropy, advantage: -advantage * jnp.exp(log_p) - factor * entropy,
             *map(given.pop, ("hidden", "weight", "labels", "advantages")),
         )
+    if name == "linear_row_loss":
+        factor = given.pop("factor")
+        first = (
+            lambda logits, x: (
+                factor * jax.nn.logsumexp(logits) - jnp.tanh(logits[: len(x)] * x).sum()
+            ),
+            *map(given.pop, ("hidden", "weight", "teacher_hidden")),
+        )
     return getattr(jaxloss, name)(*first, **given, **_options(name) | options)
 
 
@@ -131,7 +143,7 @@ def scalar(name, **options):
     def total(floats, others):
         results = call(name, floats, others, **options)
         results = results if isinstance(results, tuple) else (results,)
-        arrays = (x for x in results if not isinstance(x, jaxloss.Metrics))
+        arrays = (x for x in results if not isinstance(x, jaxloss.Metrics | None))
         wide = (x.astype(float) for x in arrays)
         return sum(jnp.square(jnp.where(x == -jnp.inf, 0, x)).sum() for x in wide)
 

@@ -178,6 +178,12 @@ def final_log_probs(logits, temperature=1.0, softcap=None):
     return log_softmax(tempered(logits, temperature, softcap), -1)
 
 
+def logsumexp(logits, temperature=1.0, softcap=None):
+    z = tempered(logits, temperature, softcap)
+    top = z.real.max(-1, keepdims=True)
+    return top[..., 0] + np.log(np.exp(z - top).sum(-1))
+
+
 def entropy(logits, temperature=1.0, softcap=None):
     log_p = final_log_probs(logits, temperature, softcap)
     return -(np.exp(log_p) * np.where(log_p.real == -np.inf, 0, log_p)).sum(-1)

@@ -15,10 +15,13 @@ from jaxloss._sharding.layout import AnyMesh
 from jaxloss.typing import Implementation, PortableImplementation, Reduction, Schedule, WeightLayout
 
 
-class _Rows(TypedDict, total=False):
-    ignore_index: int | None
+class _Unlabelled(TypedDict, total=False):
     mask: ArrayInput | None
     vocab_axis_name: AxisName
+
+
+class _Rows(_Unlabelled, total=False):
+    ignore_index: int | None
 
 
 class _Reduce(TypedDict, total=False):
@@ -63,7 +66,7 @@ class LogitKeywords(LogProbKeywords, _Loss, total=False):
     batch_axis_name: AxisName
 
 
-class HeadKeywords(_Rows, _Logits, total=False):
+class _Head(_Unlabelled, _Logits, total=False):
     bias: ArrayInput | None
     adapter: tuple[ArrayInput, ArrayInput] | None
     layout: WeightLayout | None
@@ -75,6 +78,14 @@ class HeadKeywords(_Rows, _Logits, total=False):
     reduce_dtype: DTypeLike | None
     mesh: AnyMesh | None
     batch_axis_name: BatchAxes
+
+
+class HeadKeywords(_Head, _Rows, total=False):
+    pass
+
+
+class RowLossKeywords(_Head, _Reduce, total=False):
+    pass
 
 
 class TokenLossKeywords(HeadKeywords, _Reduce, total=False):

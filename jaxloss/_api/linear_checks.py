@@ -85,6 +85,7 @@ def prepare_head(
     *,
     labels: Any = None,
     slots: tuple[Any, ...] = (),
+    extras: tuple[Any, ...] = (),
     teacher: Head | None = None,
     temperature: ArrayInput | None = None,
     **keywords: Any,
@@ -106,7 +107,7 @@ def prepare_head(
     inputs = option_checks.check_arguments(
         "logits", hidden, hidden.ndim - 1, head.classes, **keywords
     )
-    inputs, masks = inputs._replace(slots=slots), masks_of(head, inputs)
+    inputs, masks = inputs._replace(slots=slots, extras=extras), masks_of(head, inputs)
     if labels is not None:
         inputs = option_checks.with_indices(inputs, labels, masks, label_checks.LOGITS_AS_HIDDEN)
     inputs = option_checks.completed(inputs, masks, head.weight)

@@ -62,6 +62,7 @@ def check_arguments(
     normalizer = checks.normalizer_for(reduction, normalizer)
     names = get_args(Implementation if kind == "logits" else PortableImplementation)
     checks.one_of("implementation", implementation, (None, *names))
+    implementation = implementation or ("autodiff" if checks.IN_PLAIN_JAX.get() else None)
     softcap = check_softcap("softcap", softcap)
     smoothing = checks.scalar("label_smoothing", label_smoothing, off=0)
     temperature = checks.scalar("temperature", temperature, off=1)
@@ -136,7 +137,7 @@ def completed(inputs: Inputs, masks: Masks, with_classes: Any) -> Inputs:
     options = inputs.options
     if divides_by_weights(options.reduction, options.normalizer):
         label_checks.check_denominator(inputs, masks)
-    by_row = inputs.values, inputs.labels, inputs.slots, inputs.mask, inputs.weights
+    by_row = inputs.values, inputs.labels, inputs.slots, inputs.extras, inputs.mask, inputs.weights
     check_split("vocab_axis_name", options.vocab_axes, "classes", with_classes)
     check_split("batch_axis_name", options.batch_axes, "rows", by_row)
     inputs = inputs._replace(options=jax.tree.map(checks.past_the_guard, options))

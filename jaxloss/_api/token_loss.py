@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Literal, Unpack, overload
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
@@ -18,13 +15,14 @@ from jaxloss._api.linear_checks import (
     check_labels,
     prepare_head,
 )
+from jaxloss._api.user_function import UserFunction, check_callable, names_of
 from jaxloss._checks import ArrayInput, Scalar, errors_of
 from jaxloss._head.token_loss import run_token_loss
-from jaxloss._jax.closure import trace_on_scalars
+from jaxloss._jax.closure import trace_on_token
 from jaxloss._math.numerics import at_least
 from jaxloss._math.stats import Want
 from jaxloss._sharding.axes import AxisName, BatchAxes
-from jaxloss._sharding.layout import AnyMesh, mesh_of
+from jaxloss._sharding.layout import AnyMesh
 from jaxloss.typing import Implementation, Reduction, Schedule, WeightLayout
 
 
@@ -36,6 +34,7 @@ def linear_token_loss(
     labels: ArrayInput,
     *token_args: ArrayInput,
     return_log_probs: Literal[False] = False,
+    has_aux: Literal[False] = False,
     **options: Unpack[TokenLossKeywords],
 ) -> Array: ...
 @overload
@@ -46,6 +45,7 @@ def linear_token_loss(
     labels: ArrayInput,
     *token_args: ArrayInput,
     return_log_probs: Literal[True],
+    has_aux: Literal[False] = False,
     **options: Unpack[TokenLossKeywords],
 ) -> tuple[Array, Array]: ...
 @overload
@@ -56,8 +56,20 @@ def linear_token_loss(
     labels: ArrayInput,
     *token_args: ArrayInput,
     return_log_probs: bool,
+    has_aux: Literal[False] = False,
     **options: Unpack[TokenLossKeywords],
 ) -> Array | tuple[Array, Array]: ...
+@overload
+def linear_token_loss(
+    token_loss: Callable[..., Any],
+    hidden: ArrayInput,
+    weight: ArrayInput,
+    labels: ArrayInput,
+    *token_args: ArrayInput,
+    return_log_probs: bool = False,
+    has_aux: bool,
+    **options: Unpack[TokenLossKeywords],
+) -> Any: ...
 def linear_token_loss(
     token_loss: Callable[..., Any],
     hidden: ArrayInput,
@@ -68,6 +80,7 @@ def linear_token_loss(
     ignore_index: int | None = -100,
     mask: ArrayInput | None = None,
     return_log_probs: bool = False,
+    has_aux: bool = False,
     bias: ArrayInput | None = None,
     adapter: tuple[ArrayInput, ArrayInput] | None = None,
     layout: WeightLayout | None = None,
@@ -91,8 +104,8 @@ def linear_token_loss(
     """Any loss of a token's own log-probability, such as PPO's or GRPO's, fused with the head.
 
     A sum or a mean takes three matmuls and bounded memory for any number of tokens, as in
-    `linear_cross_entropy`. The same loss on the result of `linear_log_probs` takes four once the
-    logits are too large to store. So does a function that holds a `custom_vjp`, a collective, an
+    `linear_cross_entropy`. The same loss on the result of `linear_log_probs` takes a fourth for
+    the tokens past `memory_budget`. So does a function that holds a `custom_vjp`, a collective, an
     effect, a loop or random numbers, since it must run after the head. The result is the same.
 
     Args:
@@ -108,6 +121,9 @@ def linear_token_loss(
         with_entropy: Whether to call `token_loss(log_prob, entropy, *args)`.
         return_log_probs: Whether to return `(loss, log_probs)`. Those are 0 where ignored, and
             carry no gradient.
+        has_aux: Whether the function returns `(loss, aux)`, where `aux` is a pytree of scalars. The
+            call then returns `(loss, aux)` or `(loss, log_probs, aux)`. Each leaf has the shape of
+            `labels`, is 0 where ignored and carries no gradient.
 
     The other arguments and the result are those of `linear_cross_entropy`, which is the case
     `token_loss=lambda log_prob: -log_prob`.
@@ -121,9 +137,7 @@ def linear_token_loss(
         1.0986
     """
     with errors_of("linear_token_loss"):
-        if not callable(token_loss):
-            got = type(token_loss).__name__
-            raise TypeError(f"the first argument, token_loss, must be a function; got {got}")
+        check_callable("token_loss", token_loss)
         head = check_head(hidden, weight, bias, adapter, layout, precision, preferred_element_type)
         running = Running(
             chunk_size,
@@ -155,38 +169,11 @@ def linear_token_loss(
             for i, x in enumerate(token_args)
             if x is not None
         ]
-        pattern: list[Any] = ["log_prob", *["entropy"] * bool(with_entropy)]
-        pattern += [None if x is None else f"token_args[{i}]" for i, x in enumerate(token_args)]
-        types = [dtype] * (2 if with_entropy else 1) + [at_least(x.dtype, dtype) for x in arguments]
-        checked = _checked(token_loss, pattern, dtype)
-        mesh = jax.sharding.get_abstract_mesh()
-        traced = trace_on_scalars(checked, types, mesh_of((head, inputs)) if mesh.empty else mesh)
+        own = ["log_prob", *["entropy"] * bool(with_entropy)]
+        checked = UserFunction("token_loss", token_loss, own + names_of(token_args), dtype, has_aux)
+        types = [dtype] * len(own) + [at_least(x.dtype, dtype) for x in arguments]
+        traced = trace_on_token(checked, [((), x) for x in types], (head, inputs))
     inputs = inputs._replace(arguments=tuple(arguments))
-    loss, log_probs = run_token_loss(checked, traced, head, inputs, settings)
-    return (loss, log_probs) if return_log_probs else loss
-
-
-def _checked(
-    token_loss: Callable[..., Any], pattern: list[Any], dtype: np.dtype
-) -> Callable[..., Array]:
-    """`pattern` names the arguments of `token_loss`, with None for those that are None."""
-
-    def call(*scalars: Array) -> Array:
-        given = iter(scalars)
-        try:
-            result = token_loss(*(name and next(given) for name in pattern))
-        except TypeError as error:
-            called = ", ".join(map(str, pattern))
-            error.add_note(f"jaxloss called token_loss({called}) on traced scalars.")
-            raise
-        numeric = isinstance(result, Array | np.ndarray | np.number | float | int)
-        if not numeric or jnp.iscomplexobj(result):
-            raise TypeError(f"token_loss must return one real scalar, got {type(result).__name__}")
-        if jnp.ndim(result):
-            raise ValueError(
-                f"token_loss must return a scalar for one token, got shape {jnp.shape(result)}; "
-                "pass arrays that have a value for each token as token_args, after labels"
-            )
-        return jnp.asarray(result, dtype)
-
-    return call
+    loss, log_probs, aux = run_token_loss(checked, traced, head, inputs, settings)
+    others = [log_probs] * bool(return_log_probs) + [checked.aux_from(aux)] * bool(has_aux)
+    return (loss, *others) if others else loss

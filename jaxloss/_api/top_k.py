@@ -166,7 +166,7 @@ def linear_top_k(
             raise ValueError(
                 f"k must lie between 1 and the {inputs.options.classes} classes, got {k}"
             )
-    settings = dataclasses.replace(settings, schedule=None, has_gradient=False)
+    settings = dataclasses.replace(settings, schedule=None, is_lean=True)
     return run_head(TopK(k), *jax.tree.map(_frozen, (head, inputs)), settings)[0]
 
 

@@ -57,7 +57,7 @@ def with_head_backend(
     function: Callable[[HeadBackend, Schedule | None], Result],
     tile: Tile,
     sizes: Sizes,
-    has_gradient: bool,
+    is_lean: bool,
 ) -> Result:
     """`function` with the back end and the schedule for a device's `tile`.
 
@@ -73,6 +73,7 @@ def with_head_backend(
 
     candidates = (build(device) for build in HEAD_BACKENDS)
     backend, reasons = _first(candidates, options.implementation, declines)
+    schedule: Schedule | None
     schedule, why, autodiff = None, "", options.implementation == "autodiff"
     if not autodiff and all(x.hidden.size != 0 for x in tile.heads):
         if least := _lacks_memory(backend, sizes):
@@ -81,7 +82,7 @@ def with_head_backend(
                 f"device; it counts bytes, and must be at least {least}"
             )
         summed = options.reduction != "none"
-        schedule, why = _schedule(backend.planner(sizes), summed) if has_gradient else ("lean", "")
+        schedule, why = ("lean", "") if is_lean else _schedule(backend.planner(sizes), summed)
     shown = jax.typeof(hidden).update(dtype=tile.head.matmuls.dtype)
     name = _logged_name(backend.name, options.implementation)
     details = f', schedule "{schedule or "unfused"}"{why}'
@@ -89,7 +90,7 @@ def with_head_backend(
     if schedule is None:
         return function(backend, None)
     # Each branch of a `cond` returns the residuals of both, so the other one must store nothing.
-    portable = XlaHead(Device("gpu")), "lean" if schedule == "stored" else schedule
+    portable: Any = XlaHead(Device("gpu")), "lean" if schedule == "stored" else schedule
     return backend.where_it_runs(
         tile, lambda: function(backend, schedule), lambda: function(*portable)
     )
@@ -126,11 +127,7 @@ def _schedule(planner: Planner, summed: bool) -> tuple[Schedule, str]:
         if summed or not plan.parts:
             return other, hint
         return "stored", f" for {sum(plan.parts)} tokens, with the rest formed again{hint}"
-    if (
-        summed
-        and not plan.in_one_step
-        and (len(plan.parts) > 1 or (plan.chunk or 0) < sizes.tokens)
-    ):
+    if summed and not plan.in_one_step and (len(plan.parts) > 1 or plan.chunk < sizes.tokens):
         return other, ', since in XLA it is as fast as "stored", and holds less'
     return "stored", ""
 

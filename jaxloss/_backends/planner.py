@@ -51,10 +51,14 @@ HARDWARE = {
 class Footprint(NamedTuple):
     """Arrays of a tile's shape in the compute type, beside the heads' logits and their gradient."""
 
-    written: int = 0  # Those that XLA cannot fuse, such as a matmul's result.
-    # Those that are costly to compute and are read more than once. XLA holds them all on a CPU, and
-    # was seen to hold up to an eighth on a GPU.
-    shared: int = 0
+    written: float = 0  # Those that XLA cannot fuse, such as a matmul's result.
+    # The results of elementwise operations. XLA may hold them all on a CPU.
+    shared: float = 0
+
+    @property
+    def unfused(self) -> float:
+        """The most of `shared` that XLA was seen to hold on a GPU. It fuses the first few."""
+        return max(self.shared - 12, 0) / 12
 
     def differentiated(self) -> "Footprint":
         """That of the definition under autodiff, which keeps its intermediate results."""
@@ -72,6 +76,7 @@ class Sizes(NamedTuple):
     weight_dtype: np.dtype  # As the caller holds it.
     is_widened: bool  # It was gathered in the matmuls' type and widened; see `_head/shards.py`.
     is_cast: bool  # It reaches the loops in another type than the matmuls'.
+    is_alone: bool  # The result is a sum, and no other device adds to the weight's gradient.
     form: Form
     footprint: Footprint
     chunk: int | None  # The caller's `chunk_size`, `schedule` and `memory_budget`.
@@ -88,14 +93,14 @@ class Sizes(NamedTuple):
 class Plan:
     """A pass over the tokens that count, in the order in which they are packed."""
 
-    chunk: int | None  # The most tokens in a tile. None is all that a forward pass saved of a part.
+    chunk: int  # The most tokens in a tile.
     strip: int  # Its classes. For whole rows, this is at least the number in the weight.
     alignment: int  # The features are padded to a multiple of this.
     # The tokens in each of its parts. What a part saves lies in arrays of its own, so a part that
     # is one chunk saves them without a copy. There may be room for only some tokens, or for none.
     parts: tuple[int, ...]
     first: int = 0  # The number of tokens before the first part, which another pass takes.
-    in_one_step: bool = False  # For "stored": its backward pass takes each part at once.
+    in_one_step: bool = False  # A backward pass takes all that was saved of a part at once.
     zeroes_padding: bool = True  # Of the weight, which only the gradients' matmuls need.
     # Whether the loop visits the chunks with no tokens too. On a GPU, the host waits for a loop's
     # condition at every step unless its length is fixed, and a kernel skips such a chunk anyway.
@@ -168,7 +173,7 @@ class Planner:
         """The bytes for each logit of the tile in hand, with any that are kept of it."""
         raise NotImplementedError
 
-    def _with_logits(self, arrays: int) -> float:
+    def _with_logits(self, arrays: float) -> float:
         """`_working` for a tile of each head's logits, more such `arrays`, and the gradient."""
         matmuls = self.sizes.matmuls
         arrays += len(matmuls) + self.sizes.footprint.written

@@ -159,6 +159,6 @@ def _without_classes(values: Array, rows: Rows, options: Options) -> Any:
     row = RowStats(Sums(), zero, argmax=nowhere if Want.ARGMAX in options.wants else None)
     row, rows = _squeezed(row, rows._replace(label=jnp.zeros_like(nowhere.column)), options)
     zero = row.shift
-    result = Objective(zero, zero, zero, zero, zero != 0, zero != 0)
+    result = Objective(zero, zero, zero, zero, zero, zero != 0, zero != 0)
     loss, metrics = _reduce(result, row, rows, options)
     return public(loss, values if Want.SOFTMAX in options.wants else None, metrics)

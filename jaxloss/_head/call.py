@@ -29,7 +29,7 @@ from jaxloss._math.slots import EMPTY
 from jaxloss._math.stages import canonicalise, describe_columns
 from jaxloss._math.stats import keep
 from jaxloss._math.tile import Tile
-from jaxloss._sharding.axes import Arrays, Axes
+from jaxloss._sharding.axes import Arrays, Axes, is_summed
 from jaxloss._sharding.layout import axes_of, count_shards, explicit_spec, mesh_of, on_mesh, place
 from jaxloss.typing import Schedule
 
@@ -45,7 +45,7 @@ class Settings:
     schedule: Schedule | None
     placement: Placement | None
     reduce_dtype: np.dtype | None
-    has_gradient: bool = True
+    is_lean: bool = False  # No other schedule applies, though the budget does.
     footprint: Footprint = Footprint()  # noqa: RUF009
 
 
@@ -100,8 +100,7 @@ class Shard:
 OnShard: TypeAlias = Callable[[Shard], tuple[Arrays, Arrays]]
 
 
-@reporting_jit("on_shard", "settings")
-def run_head(
+def run_in_place(
     on_shard: OnShard, head: Head, inputs: Inputs, settings: Settings, teacher: Head | None = None
 ) -> tuple[Arrays, Arrays]:
     """Runs `on_shard` on each device. The results for each token get the batch shape back."""
@@ -118,6 +117,9 @@ def run_head(
             weight_dtype,
             is_widened,
             is_cast=weight.dtype != matmuls.dtype and not is_widened,
+            is_alone=tile.options.reduction != "none"
+            and not is_summed(weight, tile)
+            and weight.dtype == weight_dtype,
             form=tile.options.form,
             footprint=settings.footprint,
             chunk=settings.chunk_size,
@@ -128,18 +130,21 @@ def run_head(
             lambda *chosen: on_shard(Shard(tile, sizes, *chosen)),
             tile,
             sizes,
-            settings.has_gradient,
+            settings.is_lean,
         )
 
     # "lean" rounds each strip of the weight's gradient, so that it never holds all of it unrounded.
     widens = (
-        settings.has_gradient and settings.schedule != "lean"
+        not settings.is_lean and settings.schedule != "lean"
     ) or weight_dtype != head.matmuls.dtype
     widens |= settings.reduce_dtype is not None or bool(
         placement and any(placement.gather_weight_over)
     )
     tile = _whole_tile(head, teacher, inputs, placement)
     return on_shards(on_device, tile, placement, settings.reduce_dtype, widens)
+
+
+run_head = reporting_jit("on_shard", "settings")(run_in_place)
 
 
 def _whole_tile(

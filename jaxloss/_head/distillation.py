@@ -10,12 +10,11 @@ from jax import Array, lax
 from jaxloss._backends.planner import Footprint, Purpose
 from jaxloss._head.call import Shard
 from jaxloss._head.reader import Reading
-from jaxloss._head.whole_rows import WholeRows
+from jaxloss._head.whole_rows import WholeRows, sum_of_shares
 from jaxloss._math import stats
 from jaxloss._math.divergences import divergence_terms
-from jaxloss._math.numerics import poison
 from jaxloss._math.outcomes import scaled_distance
-from jaxloss._math.stages import merge_shards, weighted, with_shares
+from jaxloss._math.stages import merge_shards, with_shares
 from jaxloss._math.stats import Block, Form, RowStats, keep, score, through_score
 from jaxloss._math.tile import Tile
 from jaxloss._sharding.axes import Arrays, Axes
@@ -29,16 +28,13 @@ class Distillation:
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(shared={"kl": 3, "reverse_kl": 8, "js": 20}[self.divergence])
+        return Footprint(shared={"kl": 3, "reverse_kl": 24, "js": 36}[self.divergence])
 
     def __call__(self, shard: Shard) -> tuple[Arrays, Arrays]:
         reader = _Terms(shard.backend, self.divergence, dataclasses.replace(self.teacher, axis=1))
-        return shard.reduced(with_shares(shard.losses(reader, _conclude)[0], None, shard.tile.rows))
-
-
-def _conclude(tile: Tile, total: Array, _: None) -> tuple[Array, None]:
-    total = lax.psum(total, axes) if (axes := tile.options.vocab_axes) else total
-    return weighted(poison(total, tile.rows.invalid), tile.rows), None
+        return shard.reduced(
+            with_shares(shard.losses(reader, sum_of_shares)[0], None, shard.tile.rows)
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -73,7 +73,7 @@ class Loop:
         given = _varying(tile, self.axes)
         tile = given._replace(head=given.head.narrowed(weight=self.is_widened))
         shapes = self._shapes(saved)
-        packing = pack(tile.rows, self.plan.first, shapes, only_live=saved is None)
+        packing = pack(tile.rows, self.plan, shapes, only_live=saved is None)
         chunks = sum(n for n, _ in shapes)
         if (
             saved is not None
@@ -100,11 +100,11 @@ class Loop:
 
     def _shapes(self, saved: Sequence[Arrays] | None) -> list[tuple[Any, int]]:
         """The number of chunks in each part, and their size."""
-        if (size := self.plan.chunk) is None:
-            return [(1, jax.tree.leaves(x)[0].shape[0]) for x in saved or ()]
+        if saved is not None and self.plan.in_one_step:
+            return [(1, jax.tree.leaves(x)[0].shape[0]) for x in saved]
         if len(parts := self.plan.parts) > 1:
             return [(1, rows) for rows in parts]
-        return [(-(-parts[0] // size), size)]
+        return [(-(-parts[0] // self.plan.chunk), self.plan.chunk)]
 
     def _over_strips(self, on_strip: Callable[..., Any], tile: Tile, gradient: Tile) -> Found:
         """In reverse, so that a strip's own columns overwrite the zeros of the overlap."""

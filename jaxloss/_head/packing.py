@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxloss._backends.planner import Plan
 from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._math.rows import Rows
 from jaxloss._math.selection import positions, put_rows, take_rows
@@ -91,17 +92,17 @@ class Packing(NamedTuple):
         return list(itertools.pairwise(ends))
 
 
-def pack(rows: Rows, first: int, shapes: Sequence[tuple[Any, int]], *, only_live: bool) -> Packing:
-    """Packs the tokens after the `first` ones, as far as there is room in chunks of these `shapes`.
+def pack(rows: Rows, plan: Plan, shapes: Sequence[tuple[Any, int]], *, only_live: bool) -> Packing:
+    """Packs the plan's tokens, as far as there is room in chunks of these `shapes`.
 
     A token's rank depends on neither, so passes with different chunks agree on which are theirs.
     """
     tokens, capacity = rows.row_mask.shape[0], sum(n * size for n, size in shapes)
     position, counts = jnp.arange(capacity, dtype=jnp.int32), rows.row_mask[:, 0]
-    if not first and list(shapes) == [(1, tokens)] and tokens <= _FEW:
+    if plan.parts == (tokens,) == (plan.chunk,) and tokens <= _FEW:
         held = keep(counts, position, tokens + position)
         return Packing(held, held, counts.sum(dtype=jnp.int32), shapes)
-    rank = _ranks(rows) - first
+    rank = _ranks(rows) - plan.first
     if only_live and rows.live is not None:
         counts &= rows.live[:, 0] & (rank >= 0)
         rank = _numbered(counts)

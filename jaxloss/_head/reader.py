@@ -18,6 +18,7 @@ from jaxloss._backends.base import HeadBackend
 from jaxloss._backends.planner import Plan, Purpose, Sizes
 from jaxloss._jax.wanted import filled, only
 from jaxloss._math.head import WeightSum
+from jaxloss._math.numerics import at_least
 from jaxloss._math.tile import Tile
 from jaxloss._sharding.axes import Arrays, Axes
 
@@ -94,7 +95,7 @@ class ByDefinition(Reader):
         plan = self.reader.plan(sizes, purpose)
         sizes = sizes._replace(footprint=sizes.footprint.differentiated())
         fitting = self.backend.planner(sizes).rows_of(plan.strip)
-        chunk = plan.chunk if sizes.chunk else min(plan.chunk or 1, fitting)
+        chunk = plan.chunk if sizes.chunk else min(plan.chunk, fitting)
         return dataclasses.replace(plan, chunk=chunk, visits_all=False, overwrites=False)
 
     def join(self, tile: Tile, left: Reading, right: Reading) -> Reading:
@@ -130,5 +131,8 @@ def vjp(
     def call(chosen: Tile, x: Arrays) -> tuple[Any, Any]:
         return function(filled(chosen, tile), x)
 
-    result, pull_back, aux = jax.vjp(call, only(need.without_head(), tile), x, has_aux=True)
+    # The loops add up the constants' gradients, which must not round them at every chunk.
+    chosen = only(need.without_head(), tile)
+    wide = jax.tree.map(lambda y: y.astype(at_least(y.dtype, tile.head.dtype)), chosen.options)
+    result, pull_back, aux = jax.vjp(call, chosen._replace(options=wide), x, has_aux=True)
     return result, aux, pull_back

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxloss._backends.planner import Plan, Purpose, Sizes
+from jaxloss._backends.planner import Plan, Purpose, Sizes, even_size
 from jaxloss._head.loop import Found, Loop
 from jaxloss._head.packing import in_chunks_of_no_weight
 from jaxloss._head.reader import ByDefinition, Conclude, Reader, Reading, vjp
@@ -171,11 +171,9 @@ def _read_for_later(passes: Passes, later: Plan, tile: Tile, alone: Tile) -> Rea
     """The reading of the tokens whose logits the `later` pass is to form again."""
     if passes.sizes.whole_rows:  # In the same chunks, so that the logits are rounded alike.
         return _read(passes, later, "values", None, tile)
-    sizes = passes.sizes._replace(tokens=later.parts[0])
-    whole, own = (passes.reader.plan(x, "values") for x in (passes.sizes, sizes))
-    plan = dataclasses.replace(whole, parts=later.parts, first=later.first)
-    if own.chunk and whole.chunk:
-        plan = dataclasses.replace(plan, chunk=min(own.chunk, whole.chunk))
+    plan = dataclasses.replace(passes.plan("values"), parts=later.parts, first=later.first)
+    if later.first:  # Those may be few.
+        plan = dataclasses.replace(plan, chunk=even_size(later.parts[0], plan.chunk))
     return _read(passes, plan, "values", None, alone)
 
 
@@ -280,8 +278,8 @@ def _read_rows_backward(
     plan = passes.plan(purpose, need)
     own = tile if purpose == "lean" else _padded(tile, plan)
     own = _with_live(own, *lax.stop_gradient((reading.parts, results[1])), passes.axes)
-    if purpose == "projected" or (purpose == "stored" and plan.in_one_step):
-        plan = dataclasses.replace(plan, chunk=None)
+    if purpose == "projected":
+        plan = dataclasses.replace(plan, in_one_step=True)
     gradient = run(plan, own, None if purpose == "lean" else load_wanted(saved)[: len(plan.parts)])
     if plan.leaves_out(passes.sizes.tokens):
         # The rest takes the memory of the stored matrix, and so must wait for its last use.
@@ -340,10 +338,10 @@ def _fast_forward(passes: Passes, conclude: Conclude, *arguments: Any) -> Any:
 
     def by_backend(tile: Tile) -> Found:
         rows, tokens, chunk = tile.rows, passes.sizes.tokens, plan.chunk
-        several = chunk is not None and (not isinstance(tokens, int) or tokens > chunk)
+        several = not isinstance(tokens, int) or tokens > chunk
         if plan.skips_in_step or rows.weights is None or need.rows.weights or not several:
             return passes.run(passes.reader, step, plan, need, tile)
-        idle = in_chunks_of_no_weight(lax.stop_gradient(rows), chunk or 1)
+        idle = in_chunks_of_no_weight(lax.stop_gradient(rows), chunk)
         others = _concluded(passes, conclude, plan, tile.with_rows(row_mask=idle))
         idle &= ~jnp.isnan(others[0])  # As in `_with_live`.
         found = passes.run(

@@ -27,19 +27,20 @@ from jaxloss._math.options import Inputs, Options
 from jaxloss._math.reduction import reduce_rows
 from jaxloss._math.rows import Rows
 from jaxloss._math.stages import canonicalise, weighted, with_shares
+from jaxloss._math.stats import keep
 from jaxloss._sharding.axes import vary_alike, without_reductions
 from jaxloss._sharding.layout import follow, mesh_of, on_mesh, place
 
 
 def run_token_loss(
-    function: Callable[..., Array],
+    function: Callable[..., list[Array]],
     traced: ClosedJaxpr,
     head: Head,
     inputs: Inputs,
     settings: Settings,
-) -> tuple[Array, Array]:
-    """The loss and the log-probabilities. `traced` is the closed jaxpr of `function` on scalars."""
-    options, plain = inputs.options, None
+) -> tuple[Array, Array, list[Array]]:
+    """The loss, the log-probabilities and the aux. `traced` is the closed jaxpr of `function`."""
+    options, plain, total = inputs.options, None, None
     try:
         plain = None if options.implementation == "autodiff" else restate(traced.jaxpr)
     except NotPlainError as error:
@@ -50,8 +51,8 @@ def run_token_loss(
         formula = Formula(_OnArrays(plain), options.form.wants_entropy)
         offered = inputs._replace(options=options.replace(formula=formula, constants=constants))
         (log_p, entropy), total = run_head(_in_the_loop_if_fast, head, offered, settings)
-        if total is not None:
-            return total, log_p
+        if total is not None and len(traced.out_avals) == 1:
+            return total, log_p, []
     else:
         bare = options.replace(reduction="none", normalizer=None)
         bare_inputs = inputs._replace(weights=None, options=bare, arguments=())
@@ -67,10 +68,11 @@ def run_token_loss(
         shared = has_collective(closed.jaxpr)
         constants = closed.consts if shared else frozen_unless(used, closed.consts)
         with jax.transfer_guard_host_to_device("allow"):  # For the function's Python numbers.
-            (loss,) = jax.core.eval_jaxpr(closed.jaxpr, constants, *given)
+            loss, *aux = jax.core.eval_jaxpr(closed.jaxpr, constants, *given)
     else:
-        loss = _apply(_OnArrays(plain), used, constants, given)
-    return _after(loss, log_p, rows, options)
+        loss, *aux = _apply(plain, used, constants, given)
+    loss, log_p, aux = _after(loss, aux, log_p, rows, options)
+    return loss if total is None else total, log_p, aux
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +86,10 @@ class _OnArrays:
 
 
 def _in_the_loop_if_fast(shard: Shard) -> tuple[tuple[Array, Array | None], Array | None]:
-    """The log-probabilities, with either the loss or any entropy."""
+    """The log-probabilities and any entropy, and the loss if the schedule is "fast"."""
     if shard.schedule == "fast":
-        (_, log_p), (total, _) = losses.cross_entropy(shard)
-        return (log_p, None), total
+        (_, given), (total, _) = losses.cross_entropy(shard)
+        return given, total
     # The weights stay only for the order in which the tokens are packed.
     weights = jax.lax.stop_gradient(shard.tile.rows.weights)
     tile = shard.tile.with_rows(weights=weights, arguments=())
@@ -117,18 +119,21 @@ def _before(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(function: _OnArrays, used: Array, constants: Any, given: Any) -> Array:
+def _apply(plain: Plain, used: Array, constants: Any, given: Any) -> list[Array]:
     with on_mesh(mesh := mesh_of(given)):
         constants = vary_alike([place(x, (), mesh) for x in constants], used)
-        return function(frozen_unless(used, constants), *given)
+        return at_each_entry(functools.partial(plain, *frozen_unless(used, constants)), *given)
 
 
 @jax.jit
-def _after(loss: Array, log_p: Array, rows: Rows, options: Options) -> tuple[Array, Array]:
+def _after(loss: Array, aux: list[Array], log_p: Array, rows: Rows, options: Options) -> Any:
     with on_mesh(mesh_of(log_p)):
         loss = poison(follow(loss[..., None], log_p), jnp.isnan(log_p))
         losses = jax.tree.map(
             lambda x: x.squeeze(-1), with_shares(weighted(loss, rows), None, rows)
         )
         total, _ = reduce_rows(losses, options.reduction, options.normalizer, options.batch_axes)
-        return total, jax.lax.stop_gradient(log_p.squeeze(-1))
+        aux = [
+            keep(rows.row_mask, follow(x[..., None], log_p), jnp.zeros((), x.dtype)) for x in aux
+        ]
+        return total, *jax.lax.stop_gradient(jax.tree.map(lambda x: x.squeeze(-1), (log_p, aux)))

@@ -15,9 +15,8 @@ from jaxloss._math.outcomes import scaled_distance
 from jaxloss._math.stages import merge_shards, scale_of
 from jaxloss._math.stats import RowStats, Sums, keep, score
 from jaxloss._math.tile import Tile
+from jaxloss._math.token_stats import checked_ids
 from jaxloss._sharding.axes import Axes, side_by_side
-
-_MASKED, _UNDEFINED = -100, -1  # The ids of a masked token, and of one whose softmax is NaN.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +34,8 @@ class TopK:
         else:
             log_p, ids = shard.read(_Largest(shard.backend, self.k, tile.head.classes)).fixed
         undefined = rows.invalid | jnp.isnan(log_p).any(1, keepdims=True)
-        log_p, ids = poison(log_p, undefined), keep(~undefined, ids, _UNDEFINED)
-        return (keep(rows.row_mask, log_p), keep(rows.row_mask, ids, _MASKED)), None
+        ids = checked_ids(ids, rows.row_mask, undefined)
+        return (keep(rows.row_mask, poison(log_p, undefined)), ids), None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxloss._backends.planner import Purpose
 from jaxloss._head.reader import Reader, Reading
 from jaxloss._jax.wanted import only
 from jaxloss._math.head import Gradient, WeightSum
+from jaxloss._math.numerics import poison
+from jaxloss._math.stages import weighted
 from jaxloss._math.tile import Tile
 from jaxloss._sharding.axes import Arrays
 
@@ -68,3 +70,10 @@ class WholeRows(Reader):
             d_head = self.backend.pull_back(tile, d_logits, need.head, into)
         beside = only(need.without_head(), tile)  # Nothing else reaches the parts.
         return jax.tree.map(jnp.zeros_like, beside)._replace(head=d_head)
+
+
+def sum_of_shares(tile: Tile, loss: Array, aux: Arrays) -> tuple[Array, Arrays]:
+    """The `Conclude` of a reader whose one part, and any aux, is a device's share of the result."""
+    if axes := tile.options.vocab_axes:
+        loss, aux = lax.psum((loss, aux), axes)
+    return weighted(poison(loss, tile.rows.invalid), tile.rows), aux

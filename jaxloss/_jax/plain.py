@@ -23,14 +23,23 @@ from jax.extend.core import Literal
 from jaxloss._sharding.axes import vary_alike
 
 _OPERATIONS = frozenset(
-    """abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh broadcast_in_dim
-    cbrt ceil clamp concatenate convert_element_type copy cos cosh cumsum digamma div dot_general
-    dynamic_slice eq erf erf_inv erfc exp exp2 expm1 floor gather ge gt integer_pow iota is_finite
-    le lgamma log log1p logistic lt max min mul ne neg not or pow reduce_and reduce_max reduce_min
-    reduce_or reduce_precision reduce_sum rem reshape round rsqrt select_n sign sin sinh slice sqrt
-    square squeeze stack stop_gradient sub tan tanh transpose xor""".split()  # noqa: SIM905
+    """abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh bitcast_convert_type
+    broadcast_in_dim cbrt ceil clamp concatenate convert_element_type copy cos cosh cumlogsumexp
+    cummax cummin cumprod cumsum digamma div dot_general dynamic_slice dynamic_update_slice eq eq_to
+    erf erf_inv erfc exp exp2 expm1 floor gather ge gt integer_pow iota is_finite jaxloss_fault le
+    le_to lgamma log log1p logistic lt lt_to max min mul ne neg not one_minus_square
+    optimization_barrier or pad pow reduce_and reduce_max reduce_min reduce_or reduce_precision
+    reduce_prod reduce_sum rem reshape rev round rsqrt scatter scatter-add scatter-max scatter-min
+    scatter-mul select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh slice
+    sort split sqrt square squeeze stack stop_gradient sub tan tanh tile top_k transpose unstack xor
+    """.split()  # noqa: SIM905
 )
-_RETYPINGS = ("pvary", "reshard", "sharding_constraint")  # These change no value.
+_RETYPINGS = (
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+    "jaxloss_mapped_alike",
+)  # These change no value.
 # A `custom_jvp` rule may call its own function again, so it is followed for this many derivatives.
 _ORDERS = 3
 
@@ -74,7 +83,8 @@ class _Operation:
     params: tuple[tuple[str, Any], ...]
 
     def __call__(self, *operands: Array) -> list[Array]:
-        return [self.primitive.bind(*operands, **dict(self.params))]
+        found = self.primitive.bind(*operands, **dict(self.params))
+        return list(found) if self.primitive.multiple_results else [found]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +110,7 @@ class _CustomJvp:
     def _tangents(self, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
         if self.rule is None:
             raise ValueError(
-                f"jaxloss: past {_ORDERS} derivatives of a token_loss that has a custom_jvp, "
+                f"jaxloss: past {_ORDERS} derivatives of a function that has a custom_jvp, "
                 'pass implementation="autodiff"'
             )
         found = self.rule(*primals, *(x for x in tangents if _is_floating(x)))

@@ -44,7 +44,8 @@ def harmless(row_mask: Array, given: tuple[Array, ...], axes: Axes = ()) -> tupl
 
     An ignored row's cotangent is 0, but the derivative at its own values may be infinite, and the
     product would reach the gradient of the constants. The row may come from any device of `axes`.
-    If there is none, the log-probability is -1 and the other arguments are 1.
+    If there is none, the first argument is -1 and the others are 1. Rows lie on all axes but the
+    last.
     """
     shape = row_mask.shape
     position: Any = sum(columns(row_mask, i) * math.prod(shape[i + 1 :]) for i in range(len(shape)))
@@ -57,7 +58,8 @@ def harmless(row_mask: Array, given: tuple[Array, ...], axes: Axes = ()) -> tupl
     def filled(x: Array, otherwise: int = 1) -> Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return x
-        stand_in = jnp.where(first, lax.stop_gradient(x), jnp.zeros_like(x)).sum(dtype=x.dtype)
+        stand_in = jnp.where(first, lax.stop_gradient(x), jnp.zeros_like(x))
+        stand_in = stand_in.sum(range(x.ndim - 1), dtype=x.dtype, keepdims=True)
         stand_in = lax.psum(stand_in, axes).astype(x.dtype) if axes else stand_in
         return jnp.where(row_mask, x, jnp.where(used, stand_in, jnp.asarray(otherwise, x.dtype)))
 

@@ -18,6 +18,7 @@ class Objective(NamedTuple):
     nll: Array  # The loss without smoothing and z-loss.
     mass: Array  # The sum over classes of the class weight times the label.
     log_total: Array  # `L` of `_math.stats`: logsumexp(z) minus the scaled shift.
+    log_normaliser: Array  # logsumexp(z).
     all_masked: Array  # Every logit is -inf, so there is no softmax and the above are placeholders.
     has_terms: Array  # The mass or the loss is not 0. If also `all_masked`, the loss becomes NaN.
     target_nll: Array | None = None  # The target's negative log-probability.
@@ -59,10 +60,11 @@ def objective(
     if smoothing is not None and sums.smoothing_sum is not None and sums.smoothing_mass is not None:
         uniform = linear(sums.smoothing_mass, sums.smoothing_sum) / classes
         loss = times(1 - smoothing, nll) + times(smoothing, uniform)
+    log_normaliser = scaled(jnp.where(all_masked, 0, shift)) + log_total
     if z_loss is not None:
-        log_normaliser = scaled(jnp.where(all_masked, 0, shift)) + log_total
         loss += times(z_loss, jnp.where(all_masked, jnp.inf, log_normaliser**2))
-    return Objective(loss, nll, mass, log_total, all_masked, (mass != 0) | (loss != 0), target_nll)
+    has_terms = (mass != 0) | (loss != 0)
+    return Objective(loss, nll, mass, log_total, log_normaliser, all_masked, has_terms, target_nll)
 
 
 def entropy(sums: Sums, row: Objective, scale: Array | None) -> Array:

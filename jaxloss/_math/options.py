@@ -30,7 +30,7 @@ class Options:
     # `beta` and `1 - beta` of the Jensen-Shannon divergence. A Python number is subtracted before
     # it is rounded, since either share may be tiny.
     shares: tuple[Array, Array] | None
-    constants: Arrays  # The arrays that `formula` closes over.
+    constants: Arrays  # The arrays that `formula` or a row loss closes over.
 
     form: Form = dataclasses.field(metadata=_STATIC)
     classes: int = dataclasses.field(metadata=_STATIC)  # Over all shards, without padding.
@@ -67,8 +67,9 @@ class Inputs(NamedTuple):
     options: Options
     arguments: tuple[Array, ...] = ()  # Those of a `Formula`, for each row.
     class_mask: Array | None = None  # It has the rank of `values`, and broadcasts to them.
-    temperature: Array | None = None  # This and the next are as in `Rows`.
+    temperature: Array | None = None  # This and the next two are as in `Rows`.
     slots: tuple[Array, ...] = ()
+    extras: tuple[Array, ...] = ()
 
 
 def scalar(value: Array) -> Array:

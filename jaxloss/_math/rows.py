@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     temperature: Array | None = None  # In place of the one in `Options`.
     # Arrays with several values for each row: ids, and a teacher's log-probabilities at those.
     slots: tuple[Array, ...] = ()
+    extras: tuple[Array, ...] = ()  # The arguments of a row loss, each with any number of values.
     # In a backward pass of the fused head: False where the row's gradient is known to be exactly 0.
     live: Array | None = None
 

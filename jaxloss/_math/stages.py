@@ -1,5 +1,6 @@
 """The steps before and after the row statistics, shared by the dense losses and the fused head."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -64,7 +65,20 @@ def canonicalise(
     layout, mesh = explicit_spec(inputs.values)[:-1], mesh_of(inputs.values)
     slots = tuple(place(x, layout, mesh) for x in inputs.slots)
     rows = rows._replace(arguments=tuple(arguments), temperature=temperature, slots=slots)
-    checked = {"constants": jax.tree.map(widened, inputs.options.constants)}
+
+    def flattened(x: Array) -> Array:
+        batch = inputs.values.shape[:-1]
+        x = place(x, layout, mesh).reshape(
+            (*x.shape[: len(batch)], math.prod(x.shape[len(batch) :]))
+        )
+        return place(jnp.broadcast_to(x, (*batch, x.shape[-1])), layout, mesh)
+
+    rows, constants = (
+        rows._replace(extras=tuple(map(flattened, inputs.extras))),
+        inputs.options.constants,
+    )
+    # Those of a row loss may be as large as the weight, and often have no gradient.
+    checked = {"constants": jax.tree.map(widened, constants) if options.formula else constants}
     for name in SCALAR_RANGES:
         if (value := getattr(options, name, None)) is not None:
             checked[name] = within_range(name, value)
@@ -161,6 +175,11 @@ def row_entropy(result: Objective, row: RowStats, rows: Rows, options: Options) 
     """Likewise, the entropy of the softmax."""
     scale = scale_of(options, row.shift.dtype)
     return _checked(entropy(row.sums, result, scale), result, rows)
+
+
+def logsumexp(result: Objective, rows: Rows) -> Array:
+    """Likewise, that of the final logits."""
+    return _checked(result.log_normaliser, result, rows)
 
 
 def _checked(x: Array, result: Objective, rows: Rows) -> Array:

@@ -7,6 +7,7 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxloss._checks import IN_PLAIN_JAX
 from jaxloss.compat._arguments import is_traced
 
 
@@ -17,6 +18,8 @@ def in_both_modes(function: Callable[..., Array], *arguments: Any) -> Array:
     use only linear operations on its cotangent, as the losses on logits do. Arguments that are not
     traced stay out of JAX's hands, so that `function` can check their values.
     """
+    if IN_PLAIN_JAX.get():
+        return function(*arguments)
 
     def call(traced: dict[int, Any]) -> Array:
         return function(*(traced.get(i, x) for i, x in enumerate(known)))

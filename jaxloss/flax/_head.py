@@ -159,6 +159,28 @@ class Head:
             jaxloss.linear_log_probs, labels, **options
         )
 
+    def token_stats(
+        self,
+        hidden: Any,
+        labels: Any,
+        *,
+        embedding: Any = None,
+        adapter: Any = None,
+        with_entropy: bool = False,
+        with_argmax: bool = False,
+        mask: Any = None,
+        temperature: Any = None,
+    ) -> jaxloss.TokenStats:
+        """Each token's statistics from one pass, as `jaxloss.linear_token_stats` gives them."""
+        return self._prepare(hidden, embedding, adapter).run(
+            jaxloss.linear_token_stats,
+            labels,
+            with_entropy=with_entropy,
+            with_argmax=with_argmax,
+            mask=mask,
+            temperature=temperature,
+        )
+
     def token_loss(
         self,
         token_loss: Callable[..., Any],
@@ -174,6 +196,7 @@ class Head:
         reduction: Reduction = "mean",
         normalizer: Any = None,
         return_log_probs: bool = False,
+        has_aux: bool = False,
     ) -> Any:
         """Your own loss of each label's log-probability, as `jaxloss.linear_token_loss` gives it.
 
@@ -193,6 +216,41 @@ class Head:
             reduction=reduction,
             normalizer=normalizer,
             return_log_probs=return_log_probs,
+            has_aux=has_aux,
+        )
+
+    def row_loss(
+        self,
+        row_loss: Callable[..., Any],
+        hidden: Any,
+        *token_args: Any,
+        embedding: Any = None,
+        adapter: Any = None,
+        has_aux: bool = False,
+        mask: Any = None,
+        weights: Any = None,
+        temperature: Any = None,
+        reduction: Reduction = "mean",
+        normalizer: Any = None,
+    ) -> Any:
+        """Your own loss of each token's logits, as `jaxloss.linear_row_loss` gives it.
+
+        The head's `ignore_index`, `label_smoothing` and `z_loss` do not apply.
+        """
+        if not callable(row_loss):
+            raise TypeError(f"{type(self).__name__}.row_loss takes your function first")
+        call = self._prepare(hidden, embedding, adapter)
+        call.options.pop("ignore_index")
+        return call.run(
+            jaxloss.linear_row_loss,
+            *token_args,
+            before=(row_loss,),
+            has_aux=has_aux,
+            mask=mask,
+            weights=weights,
+            temperature=temperature,
+            reduction=reduction,
+            normalizer=normalizer,
         )
 
     def log_probs_at(

@@ -72,7 +72,9 @@ class LinenCrossEntropyHead(Head, nn.Module):
     # Linen tracks only the methods that a class itself holds.
     __call__ = Head.__call__
     log_probs = Head.log_probs
+    token_stats = Head.token_stats
     token_loss = Head.token_loss
+    row_loss = Head.row_loss
     log_probs_at = Head.log_probs_at
     top_k = Head.top_k
     logits = Head.logits

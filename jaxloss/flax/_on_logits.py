@@ -68,6 +68,7 @@ def _token_loss(
     *token_args: Any,
     with_entropy: bool,
     return_log_probs: bool,
+    has_aux: bool,
     **options: Any,
 ) -> Any:
     """The log-probabilities become token arguments of a head with one class and no effect."""
@@ -77,30 +78,70 @@ def _token_loss(
     found = _log_probs(logits, labels, return_entropy=with_entropy, **options)
     found = found if with_entropy else (found,)
 
-    def of_token(_: Array, log_prob: Array, *others: Array) -> Array:
-        return token_loss(log_prob, *others) * jnp.where(jnp.isnan(log_prob), log_prob, 1)
+    def of_token(_: Array, log_prob: Array, *others: Array) -> Any:
+        result = token_loss(log_prob, *others)
+        loss, aux = result if has_aux else (result, None)
+        return loss * jnp.where(jnp.isnan(log_prob), log_prob, 1), aux
 
-    head = functools.partial(jaxloss.linear_token_loss, of_token, return_log_probs=True)
+    head = functools.partial(
+        jaxloss.linear_token_loss, of_token, return_log_probs=True, has_aux=True
+    )
     arguments = (_by_row(x, logits) for x in token_args)
-    loss, zero_or_nan = _on_one_class(head, found[0], labels, options, *found, *arguments, **reduce)
-    return (loss, lax.stop_gradient(found[0]) + zero_or_nan) if return_log_probs else loss
+    loss, zero_or_nan, aux = _on_one_class(
+        head, found[0], labels, options, *found, *arguments, **reduce
+    )
+    others = [lax.stop_gradient(found[0]) + zero_or_nan] * return_log_probs + [aux] * has_aux
+    return (loss, *others) if others else loss
+
+
+def _row_loss(
+    row_loss: Callable[..., Any], logits: Array, *token_args: Any, has_aux: bool, **options: Any
+) -> Any:
+    """The tokens' losses become the token argument of a head that only reduces them."""
+    names = {"weights", "reduction", "normalizer", "batch_axis_name"} & set(options)
+    reduce, batch = {name: options.pop(name) for name in names}, logits.shape[:-1]
+
+    def for_each_token(x: Any) -> Array:
+        return jnp.broadcast_to(x := jnp.asarray(x), (*batch, *x.shape[len(batch) :]))
+
+    def of_token(hidden: Array, weight: Array, args: Any, **given: Any) -> Any:
+        return jaxloss.linear_row_loss(row_loss, hidden, weight, *args, has_aux=has_aux, **given)
+
+    args = [None if x is None else for_each_token(x) for x in token_args]
+    result = _token_by_token(of_token, logits, {"args": args}, reduction="none", **options)
+    losses, aux = result if has_aux else (result, None)
+    head = functools.partial(jaxloss.linear_token_loss, lambda _, loss: loss)
+    reduce["weights"], options["ignore_index"] = _by_row(reduce["weights"], logits), None
+    loss = _on_one_class(head, losses, np.zeros(batch, np.int32), options, losses, **reduce)
+    return (loss, aux) if has_aux else loss
+
+
+def _top_k(logits: Array, k: int, **options: Any) -> Any:
+    return _token_by_token(jaxloss.linear_top_k, logits, {}, k=k, **options)
+
+
+def _at_indices(function: Any, name: str, logits: Array, indices: Any, **options: Any) -> Any:
+    """For a function whose argument `name` holds classes."""
+    if isinstance(indices := _as_indices(indices), np.ndarray):  # As int32, without wrapping.
+        narrow = indices.astype(float).clip(-1, 2**31 - 1).astype(np.int32)
+        indices = np.where(indices == options["ignore_index"], np.int32(-100), narrow)
+        options["ignore_index"] = -100
+    return _token_by_token(function, logits, {name: indices}, **options)
 
 
 def _token_by_token(
-    function: Any, logits: Array, ids_or_k: Any, *, mask: Any, temperature: Any, **options: Any
+    function: Any,
+    logits: Array,
+    arrays: dict[str, Any],
+    *,
+    mask: Any,
+    temperature: Any,
+    **options: Any,
 ) -> Any:
     """Each token's logits become the bias of a head whose weight is 0."""
     options.pop("batch_axis_name", None)
     options |= {"layout": "hv", "implementation": "autodiff"}
-    arrays = {"bias": logits.astype(wide_type(logits))}
-    if function is jaxloss.linear_top_k:
-        options["k"] = ids_or_k
-    else:
-        if isinstance(ids := _as_indices(ids_or_k), np.ndarray):  # As int32, without wrapping.
-            narrow = ids.astype(float).clip(-1, 2**31 - 1).astype(np.int32)
-            ids = np.where(ids == options["ignore_index"], np.int32(-100), narrow)
-            options["ignore_index"] = -100
-        arrays["ids"] = ids
+    arrays = arrays | {"bias": logits.astype(wide_type(logits))}
     for name, value in (("mask", mask), ("temperature", temperature)):
         arrays |= {} if value is None else {name: _by_row(value, logits)}
 
@@ -168,6 +209,10 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     jaxloss.linear_cross_entropy: _cross_entropy,
     jaxloss.linear_log_probs: _log_probs,
     jaxloss.linear_token_loss: _token_loss,
-    jaxloss.linear_log_probs_at: functools.partial(_token_by_token, jaxloss.linear_log_probs_at),
-    jaxloss.linear_top_k: functools.partial(_token_by_token, jaxloss.linear_top_k),
+    jaxloss.linear_token_stats: functools.partial(
+        _at_indices, jaxloss.linear_token_stats, "labels"
+    ),
+    jaxloss.linear_row_loss: _row_loss,
+    jaxloss.linear_log_probs_at: functools.partial(_at_indices, jaxloss.linear_log_probs_at, "ids"),
+    jaxloss.linear_top_k: _top_k,
 }

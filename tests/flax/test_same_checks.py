@@ -24,7 +24,19 @@ METHODS = {
         HIDDEN, labels, return_entropy=True, **x
     ),
     "token_loss": lambda head, labels=LABELS, advantage=2.0, **x: head.token_loss(
-        jnp.multiply, HIDDEN, labels, advantage, return_log_probs=True, **x
+        lambda *xs: (jnp.multiply(*xs), xs[0] < -2),
+        HIDDEN,
+        labels,
+        advantage,
+        return_log_probs=True,
+        has_aux=True,
+        **x,
+    ),
+    "token_stats": lambda head, labels=LABELS, **x: head.token_stats(
+        HIDDEN, labels, with_entropy=True, with_argmax=True, **x
+    ),
+    "row_loss": lambda head, **x: head.row_loss(
+        lambda z, y: (z[y] - z.sum(), z.argmax()), HIDDEN, abs(LABELS[:1]) % 10, has_aux=True, **x
     ),
     "log_probs_at": lambda head, ids=IDS, **x: head.log_probs_at(HIDDEN, ids, **x),
     "top_k": lambda head, **x: head.top_k(HIDDEN, 2, **x),
@@ -60,8 +72,8 @@ VALUES = {"labels": 10, "ids": 10, "mask": 0.5, "temperature": -1, "weights": -1
 AMBIGUOUS = {name: {name: np.int32([1, 1, 1])} for name in ("mask", "temperature", "weights")}
 AMBIGUOUS["advantage"] = {"advantage": ones(3)}
 TAKEN_BY = {
-    "labels": {"loss", "log_probs", "token_loss"},
-    "weights": {"loss", "token_loss"},
+    "labels": {"loss", "log_probs", "token_loss", "token_stats"},
+    "weights": {"loss", "token_loss", "row_loss"},
     "advantage": {"token_loss"},
     "ids": {"log_probs_at"},
 }

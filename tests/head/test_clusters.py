@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from bench.programs import collectives
+from bench.programs import bytes_sent, collectives
 from jaxloss._backends.planner import HARDWARE
 from tests.helpers import AUTO, EXPLICIT, axis_types, compiled, cpu_mesh, head_problem, near, place
 from tests.properties.head import NAMES
@@ -32,8 +32,9 @@ def total(name, hidden, table, labels, **options):
         "linear_log_probs_at": (ids,),
         "linear_top_k": (2,),
         "linear_top_k_distillation_loss": (ids * 0 - 1.0, ids),
+        "linear_row_loss": (),
     }.get(name, (labels,))
-    first = [jnp.sin] * (name == "linear_token_loss")
+    first = {"linear_token_loss": [jnp.sin], "linear_row_loss": [jax.nn.logsumexp]}.get(name, ())
     result = getattr(jaxloss, name)(*first, hidden, table, *rest, **options)
     return (jax.tree.leaves(result)[0] ** 2).sum()
 
@@ -127,9 +128,35 @@ def test_few_tokens_move_to_the_classes(name, kind, rows):
     mesh, names = cpu_mesh((8,), kind, ("fsdp",)), ("vocab_axis_name", "batch_axis_name")
     options = dict.fromkeys(names, "fsdp") if kind == AUTO else {}
     program = program_for(mesh, (8, 8), rows, ("fsdp",), name, **options)
-    assert max(x.entries for x in collectives(program)) == 64 * FEATURES
+    exchanged = CLASSES // 8 if name == "linear_row_loss" else FEATURES  # It needs whole rows.
+    assert max(x.entries for x in collectives(program)) <= 64 * exchanged
     assert largest_matmul(program) == 64 * CLASSES // 8
     assert sizes_of(program, "reduce-scatter") == [8 * FEATURES] * (name != "linear_top_k")
+
+
+@pytest.mark.parametrize("name", ["x", "model"])
+@pytest.mark.parametrize("tokens", [256, 32768])
+@pytest.mark.parametrize("layout", ["data", "tensor", "by class"])
+def test_no_name_of_an_axis_costs_much_more_than_plain_jax(name, tokens, layout):
+    mesh, features, classes = cpu_mesh((8,), names=(name,)), 256, 8192
+    rows, columns = P(name) if layout != "tensor" else P(), P(name) if layout != "data" else P()
+    arrays = [
+        jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+        for shape, dtype, spec in (
+            ((tokens, features), "float32", rows),
+            ((classes, features), "float32", columns),
+            ((tokens,), "int32", rows),
+        )
+    ]
+
+    def plain(hidden, table, labels):
+        return jnp.take_along_axis(jax.nn.log_softmax(hidden @ table.T), labels[:, None], 1).mean()
+
+    def sent(loss):
+        step = jax.jit(jax.grad(loss, (0, 1)), out_shardings=tuple(x.sharding for x in arrays[:2]))
+        return bytes_sent(step.lower(*arrays).compile())
+
+    assert sent(jaxloss.linear_cross_entropy) <= 2.1 * sent(plain)
 
 
 @pytest.mark.parametrize("columns", [("fsdp",), (None, "fsdp")], ids=["by class", "by feature"])

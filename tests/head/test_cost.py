@@ -187,6 +187,57 @@ def test_few_tokens_hold_no_more_than_the_unfused_loss(function, tokens, classes
     assert temporaries(function, *sizes) <= 1.1 * temporaries(unfused, *sizes)
 
 
+def sorted_row(hidden, table, _, **options):
+    return jaxloss.linear_row_loss(lambda z: jnp.sort(z).cumsum()[-9], hidden, table, **options)
+
+
+def top_k(hidden, table, _, **options):
+    return jaxloss.linear_top_k(hidden, table, 9, **options)[0].sum()
+
+
+@pytest.mark.parametrize(
+    ("function", "classes"),
+    [
+        (jaxloss.linear_cross_entropy, 2**14),
+        (jaxloss.linear_cross_entropy, 2**19),
+        (functools.partial(with_entropy, softcap=9.0), 2**14),
+        (functools.partial(divergence, divergence="js"), 2**14),
+        (sparse_divergence, 2**14),
+        (sorted_row, 2**14),
+        (top_k, 2**19),
+    ],
+)
+def test_the_budget_is_a_bound(function, classes):
+    tokens, features, budget = 2048, 4, 2**25
+    held = temporaries(functools.partial(function, memory_budget=budget), tokens, features, classes)
+    assert held <= budget + 8 * classes * features + 512 * tokens
+
+
+@pytest.mark.parametrize("way", ["afterwards", "weights"])
+def test_the_matmuls_skip_tokens_with_no_cotangent(way, monkeypatch):
+    visits, dot = [], Matmuls.dot
+
+    def counted(self, *arguments):
+        jax.debug.callback(lambda: visits.append(1))
+        return dot(self, *arguments)
+
+    monkeypatch.setattr(Matmuls, "dot", counted)
+    hidden, table, _, _ = head_problem((80,), 3, 11)
+
+    def loss(hidden, table, weights):
+        arrays, options = (hidden, table, np.zeros(80, int)), {"chunk_size": 10}
+        if way == "weights":
+            return jaxloss.linear_cross_entropy(*arrays, weights=weights, **options)
+        return jaxloss.linear_log_probs(*arrays, schedule="stored", **options) @ weights
+
+    step = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    for every, chunks in ((1, 8), (2, 4), (8, 1)):
+        visits.clear()
+        step(hidden, table, np.float32(np.arange(80) % every == 0))
+        jax.effects_barrier()
+        assert len(visits) == 8 + 2 * chunks
+
+
 def loop_conditions(jaxpr):
     for step in jaxpr.eqns:
         if step.primitive.name == "while":

@@ -20,6 +20,8 @@ OPTIONS = {
     "linear_log_probs_at": {},
     "linear_top_k": {"k": 3},
     "linear_top_k_distillation_loss": {"divergence": "kl", "tail": "bucket"},
+    "linear_token_stats": {"with_entropy": False},
+    "linear_row_loss": {},
 }
 NEW = NAMES[3:]
 
@@ -35,6 +37,7 @@ def check(name, dtype, sizes=((2, 5), 5, 140), split=Split(), frozen=(), **given
     options |= OPTIONS[name] | given
     call = Head(name, *sizes, dtype, "float32", traced, options, split, options.get("k", 3), True)
     data = next(x for x in map(call.data, range(2, 99)) if 0.5 < x.others["mask"].mean() < 1)
+    frozen += ("factor", "advantages") * bool(frozen and name == "linear_row_loss")
     for key in set(frozen) & set(data.floats):
         data.others[key] = data.floats.pop(key)
         data.garbage.pop(key, None)
@@ -74,6 +77,7 @@ def test_in_several_strips(name):
     [
         ("linear_token_loss", "fast", "hv"),
         ("linear_top_k", None, "vh"),
+        ("linear_row_loss", "fast", "hv"),
         ("linear_top_k_distillation_loss", "stored", "vh"),
     ],
 )

@@ -174,6 +174,13 @@ def _token_loss(name, options, dtype):
     def ours(a):
         (loss, arguments), head = bind(a), (a[key].astype(dtype) for key in ("hidden", "weight"))
         given = {"bias": a["bias"] + a["fills"], "temperature": a["temperature"]} | passed
+        if name == "linear_row_loss":
+
+            def of_row(logits, label, *others):
+                return loss(jax.nn.log_softmax(logits)[label], *others)
+
+            given["mask"] = a["labels"] >= 0
+            return (jaxloss.linear_row_loss(of_row, *head, a["labels"], *arguments, **given),)
         return (jaxloss.linear_token_loss(loss, *head, a["labels"], *arguments, **given),)
 
     def plain(a):
@@ -192,6 +199,7 @@ def _head(name, options, dtype):
         keys = {
             "linear_cross_entropy": "labels bias weights",
             "linear_log_probs": "labels bias",
+            "linear_token_stats": "labels bias",
             "linear_distillation_loss": "teacher_hidden teacher_weight weights",
             "linear_top_k_distillation_loss": "bias weights",
         }.get(name, "bias")
@@ -205,7 +213,7 @@ def _head(name, options, dtype):
             last = _teacher(a), _ids(a)
         arrays = given.pop("hidden"), given.pop("weight"), *last
         results = _tuple(getattr(jaxloss, name)(*arrays, **given, **options))
-        return results[:1] if name == "linear_top_k" else results
+        return results[: {"linear_top_k": 1, "linear_token_stats": 2}.get(name)]
 
     def plain(a):
         a = a | {"temperature": 1} if options.get("implementation") == "mosaic_gpu" else a
@@ -228,6 +236,8 @@ def _head(name, options, dtype):
             rows = (p * (_teacher(a) - at_ids)).sum(1)
             rows += (1 - p.sum(1)) * jnp.log((1 - p.sum(1)) / rest)
             return (_reduced(rows, a["weights"] * kept, options["reduction"]),)
+        if name == "linear_token_stats":
+            return -_picked(log_p, a), jax.nn.logsumexp(_final(_logits(a), a, options), 1) * kept
         entropy = -(jnp.exp(log_p) * log_p).sum(1) * kept
         return -_picked(log_p, a), *[entropy] * options["return_entropy"]
 
@@ -273,6 +283,8 @@ FUNCTIONS = {
     "linear_log_probs_at": (_head, f"{_HEAD} softcap"),
     "linear_top_k": (_head, "chunk_size softcap"),
     "linear_top_k_distillation_loss": (_head, f"reduction {_HEAD} softcap"),
+    "linear_token_stats": (_head, f"{_HEAD} softcap"),
+    "linear_row_loss": (_token_loss, f"reduction {_HEAD} softcap"),
     "cross_entropy": (_dense, f"{_LOSS} labels softcap"),
     "softmax_with_cross_entropy": (_dense, f"{_LOSS} labels softcap"),
     "sharded_cross_entropy": (_dense, f"{_LOSS} labels"),
@@ -312,9 +324,13 @@ def takes(name, keyword):
 def draw_call(random, name, dtype, **given):
     build, drawn = FUNCTIONS[name]
     options = {key: random.choice(_CHOICES[key]) for key in drawn.split()} | given
-    if name == "linear_token_loss":  # Any steps that are given come with up to one more.
+    if FUNCTIONS[name][0] is _token_loss:  # Any steps that are given come with up to one more.
         named = "vocab_axis_name" in options or "batch_axis_name" in options
         steps = list(token_losses.STEPS if named else token_losses.LOCAL)
+        if name == "linear_row_loss":
+            # One shard of the classes evaluates each token, for the sum of all shards' cotangents.
+            apart = "vocab_axis_name" in options
+            steps = [x for x in token_losses.LOCAL if not (apart and "custom_vjp" in x)]
         first = options.get("steps") or [random.choice(steps)]
         options["steps"] = (*first, *random.choices(steps, k=random.randrange(2)))
     if name == "sharded_cross_entropy":

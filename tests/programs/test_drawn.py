@@ -186,7 +186,7 @@ def check_program(seed, names, dtypes, binders, **options):
 
 
 def test_every_public_function_can_be_drawn():
-    assert set(jaxloss.__all__) - {"Metrics"} <= set(FUNCTIONS)
+    assert set(jaxloss.__all__) - {"Metrics", "TokenStats"} <= set(FUNCTIONS)
 
 
 @pytest.mark.parametrize("seed", range(240 if LONG else 12))
@@ -214,6 +214,22 @@ def test_a_drawn_token_loss(first, binder, seed):
     keyword = "vocab_axis_name" if seed % 2 else "batch_axis_name"
     options["steps"] = (first,)
     check_call(f"{first} {binder} {seed}", "linear_token_loss", binder, keyword, **options)
+
+
+@pytest.mark.parametrize(
+    ("first", "binder", "keyword"),
+    [
+        ("custom_vjp", None, None),
+        ("custom_vjp of a closure", "shard_map", "batch_axis_name"),
+        ("key as an argument", "shard_map", "vocab_axis_name"),
+        ("table", "pmap", "vocab_axis_name"),
+        ("relu", "vmap", "vocab_axis_name"),
+    ],
+)
+@pytest.mark.slow
+def test_a_drawn_row_loss(first, binder, keyword):
+    options = {"chunk_size": 3, "reduction": "mean", "steps": (first,)}
+    check_call(f"{first} {binder}", "linear_row_loss", binder, keyword, **options)
 
 
 @pytest.mark.parametrize("seed", range(24 if LONG else 2))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
@@ -22,7 +23,11 @@ TRACED = {
     "linear_log_probs_at": _ALL,
     "linear_top_k": _ALL,
     "linear_top_k_distillation_loss": f"{_ALL} weights beta",
+    "linear_token_stats": _ALL,
+    "linear_row_loss": f"{_ALL} weights",
 }
+_WITH_LABELS = "linear_cross_entropy linear_log_probs linear_token_loss linear_token_stats".split()  # noqa: SIM905
+_WITH_LABELS.append("linear_row_loss")
 NAMES = tuple(TRACED)
 _WIDTHS = st.sampled_from([1100, 37, 1, 2, 128, 129, 2500]) | st.integers(1, 300)
 _OF_THE_LOSS = ("softcap", "num_classes", "reduction", "ignore_index")
@@ -33,6 +38,16 @@ def token_loss(xp, factor, log_p, *others):
     """It closes over `factor`, and is not finite at the zeros that pad a chunk."""
     *entropy, advantage = others
     return -factor * xp.log(advantage) * xp.exp(log_p / 4) - sum(entropy) ** 2 / 8
+
+
+def row_loss(xp, factor, at_label, log_p, total, advantage):
+    """Like `token_loss`, of the label's and all log-probabilities and of the logsumexp."""
+    return token_loss(xp, factor, at_label, advantage) + (xp.exp(log_p) ** 2).sum(-1) + total / 8
+
+
+def on_logits(factor, logits, label, advantage):
+    log_p = jax.nn.log_softmax(logits)
+    return row_loss(jnp, factor, log_p[label], log_p, jax.nn.logsumexp(logits), advantage)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +79,8 @@ class Head:
     def results(self):
         """How each result lies on the mesh."""
         two = self.options.get("return_entropy", self.name == "linear_top_k")
+        if self.name == "linear_token_stats":
+            return [("data",)] * (3 + self.options["with_entropy"])
         return [("data",) * self.by_token] * (1 + two)
 
     @property
@@ -117,7 +134,7 @@ class Head:
         kept, padding = others.get("mask", True), np.arange(self.columns) >= classes
         has_teacher = self.name == "linear_distillation_loss" or self.chained
         prefixes, garbage = ["", *["teacher_"] * has_teacher], {}
-        if self.name in ("linear_cross_entropy", "linear_log_probs", "linear_token_loss"):
+        if self.name in _WITH_LABELS:
             labels, ignored = rng.choice(allowed, self.batch), self.options["ignore_index"]
             counts = rng.random(self.batch) < 0.75
             if parts > 1 and "mask" not in others and rng.random() < 0.5:
@@ -171,11 +188,15 @@ class Head:
                 floats[key] = factor.astype(jnp.dtype(self.adapter_dtype or self.weight_dtype))
             garbage["b"] = checks.junk(rng, padding, (3, self.columns))
         by_token = ["temperature"] * (self.temperatures and "temperature" in self.traced)
-        if self.name == "linear_token_loss":
+        if self.name in ("linear_token_loss", "linear_row_loss"):
             floats["factor"], by_token = np.float32(rng.normal()), [*by_token, "advantages"]
         for key in by_token:
             floats[key] = np.float32(rng.uniform(0.5, 3, self.batch))
             garbage[key] = checks.junk(rng, dropped, self.batch)
+        if self.name == "linear_row_loss" and "temperature" not in self.traced:
+            # With no gradient beside the head's, the back end forms that of the logits.
+            others |= {key: floats.pop(key) for key in ("factor", "advantages")}
+            del garbage["advantages"]
         size = 1.0
         if "beta" in self.traced:
             floats["beta"] = beta = np.float32([0.5, 1e-8, 0.1, 0.9, 1e-8, 1e-4, 1e-8][seed % 7])
@@ -216,6 +237,15 @@ class Head:
                 if self.token_loss:
                     loss, arguments = self.token_loss.bind(advantages, arrays["labels"], factor)
                 first = loss, *map(arrays.pop, ("hidden", "weight", "labels")), *arguments
+            if self.name == "linear_row_loss":
+                own, labels = dict(options), arrays.pop("labels")
+                mask = arrays.pop("mask", True) & (labels != own.pop("ignore_index"))
+                loss = functools.partial(on_logits, arrays.pop("factor"))
+                first = *map(arrays.pop, ("hidden", "weight")), labels, arrays.pop("advantages")
+                return jaxloss.linear_row_loss(loss, *first, mask=mask, **arrays, **own)
+            if self.name == "linear_token_stats":
+                *found, ids = jaxloss.linear_token_stats(**arrays, **options, with_argmax=True)
+                return *(x for x in found if x is not None), ids.astype(found[0].dtype)
             if self.chained:
                 teacher = {
                     key: arrays.pop(f"teacher_{key}") for key in ("hidden", "weight", "bias")
@@ -267,7 +297,16 @@ class Head:
         name, beta = self.options.get("divergence"), floats.get("beta", 0.5)
         if self.name == "linear_log_probs":
             return [picked[..., 0], *entropy], None
-        if self.name == "linear_token_loss":
+        if self.name in ("linear_token_stats", "linear_row_loss"):
+            total = oracle.logsumexp(logits, temperature, options["softcap"]) * kept
+        if self.name == "linear_token_stats":
+            top = np.where(kept, logits.real.argmax(-1), -100)
+            return [picked[..., 0], total, *entropy, top], None
+        if self.name == "linear_row_loss":
+            rows = row_loss(
+                np, floats["factor"], picked[..., 0], log_q, total, floats["advantages"]
+            )
+        elif self.name == "linear_token_loss":
             rows = token_loss(np, floats["factor"], picked[..., 0], *entropy, floats["advantages"])
         elif self.name == "linear_distillation_loss":
             rows = oracle.divergence(name, log_p, log_q, beta)
@@ -320,6 +359,8 @@ def head_calls(draw, way="none", names=NAMES, kernel=False, chained=False, width
         "linear_log_probs_at": ("preferred_element_type", [None]),
         "linear_top_k": ("k", [slots]),
         "linear_top_k_distillation_loss": ("tail", tails),
+        "linear_token_stats": ("with_entropy", [False, True]),
+        "linear_row_loss": ("preferred_element_type", [None]),
     }[name]
     options[key] = draw(st.sampled_from(values))
     if "weights" in traced:

@@ -23,7 +23,6 @@ class HopperPlanner(Planner):
         plan = dataclasses.replace(
             super().plan(purpose), visits_all=self.skips_chunks, overwrites=True
         )
-        assert plan.chunk is not None
         alone = purpose in ("values", "values of rows") and not sizes.whole_rows
         if alone and (plan.strip >= sizes.classes or not self._copies_weight):
             most = max(_MOST_GATHERED // max(sizes.features, 2048), ALIGNMENT)
@@ -38,7 +37,7 @@ class HopperPlanner(Planner):
     @property
     def _working(self) -> float:
         if self.sizes.whole_rows:
-            return self._with_logits(self.sizes.footprint.shared // 8)
+            return self._with_logits(self.sizes.footprint.unfused)
         return self._kept * (1 + 1 / scaled_exp.BATCHES)
 
     @property
@@ -77,4 +76,7 @@ class HopperPlanner(Planner):
         if self.sizes.whole_rows:
             return super()._stored_parts()
         rows = max(self._fitting - self._fitting % self._fewest_rows, ALIGNMENT)
-        return (self._most if self.sizes.schedule or self._most <= self._fitting else rows,)
+        sizes, more = self.sizes, (self._most - self._usual_rows()) * self._held * self._classes
+        # In one part the weight's gradient is rounded at once, so it may hold less than "fast".
+        smaller = sizes.is_alone and not sizes.budget and more <= self._unrounded
+        return (self._most if sizes.schedule or smaller or self._most <= self._fitting else rows,)

@@ -66,7 +66,7 @@ class XlaPlanner(Planner):
         if self.on_cpu:  # It also holds the exponentials, and what each option derives from them.
             shared += 1 + bool(form.softcap) + form.smooths + form.wants_entropy + form.wants_argmax
         else:
-            shared //= 8
+            shared = self.sizes.footprint.unfused
         return self._with_logits(shared + self.widens + self.sizes.has_adapter)
 
     def _pads(self) -> bool:

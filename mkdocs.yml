@@ -13,6 +13,7 @@ nav:
   - flax.md
   - head.md
   - post_training.md
+  - head_recipes.md
   - recipes.md
   - frameworks.md
   - sharding.md

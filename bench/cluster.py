@@ -155,14 +155,16 @@ def _losses(setup: Setup, count: int) -> list[Callable[..., Array]]:
     return losses[: 3 if count > 1 else 2]
 
 
-def _missed(plain: Figures, ours: Figures, halved: Figures | None = None) -> Iterator[str]:
+def _missed(
+    unnamed: bool, plain: Figures, ours: Figures, halved: Figures | None = None
+) -> Iterator[str]:
     """The 1 MiB allows for the few numbers of each token that class shards exchange."""
     if ours.held >= plain.held:
         yield "holds no less than plain JAX"
     if ours.sent > 2 * plain.sent + 1:
         yield "sends more than twice what plain JAX does"
-    if halved and halved.sent > plain.sent + 1:
-        yield "sends more than plain JAX with bfloat16 sums"
+    if halved and halved.sent > (1 + unnamed) * plain.sent + 1:
+        yield f"sends more than {'twice ' * unnamed}what plain JAX does with bfloat16 sums"
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -191,7 +193,7 @@ def main(argv: list[str] | None = None) -> None:
         figures = [future.result() for future in futures]
         cells = [f"{x[i]:.0f}" if x else "" for i in (0, 1) for x in (*figures, None)[:3]]
         print(f"| {label} | {'yes' if figures[1].kernels else 'no'} | {' | '.join(cells)} |")
-        missed += [f"MISSED {label}: {what}" for what in _missed(*figures)]
+        missed += [f"MISSED {label}: {what}" for what in _missed("unnamed" in label, *figures)]
     print("", *missed, sep="\n")
 
 

@@ -130,7 +130,8 @@ def call(name, floats, others, **options):
         factor = given.pop("factor")
         first = (
             lambda logits, x: (
-                factor * jax.nn.logsumexp(logits) - jnp.tanh(logits[: len(x)] * x).sum()
+                factor * jax.nn.logsumexp(logits)
+                - jnp.tanh(logits[: len(x)] * x.astype(logits.dtype)).sum()
             ),
             *map(given.pop, ("hidden", "weight", "teacher_hidden")),
         )

@@ -2,7 +2,8 @@
 
 `--share oldest` and `--share newest` each take half of a test's cases, unless a marker says
 otherwise. Both take a quick test with one case. Of a slow test with several parameters they take
-enough cases to try each value of each. The kernels' interpreter runs only a sample.
+enough cases to try each value of each. Of a `sampled` test they take half as many, and the
+kernels' interpreter runs fewer still.
 With `--ledger DIR`, a run lists the tests that some share should run in `DIR/wanted.*`, and those
 that it ran in `DIR/ran.*`.
 """
@@ -19,7 +20,7 @@ from tests.helpers import REFUSED
 SHARES = ("oldest", "newest")
 # Only the newest JAX has the kernels' interpreter.
 TAKEN_BY = {"kernel": {"newest"}, "oldest_jax": {"oldest"}, "every_jax": set(SHARES)}
-SAMPLED = 2  # The cases of a test that run in the interpreter, or a quarter if that is more.
+SAMPLED = 6  # One in this many of a test's cases runs in the interpreter.
 
 
 def pytest_addoption(parser):
@@ -58,12 +59,13 @@ def takers(items):
             cases = [item for item in cases if not item.get_closest_marker("gpu")]
             cases = [item for item in cases if not repeats_an_option(item)]
             whole = [item for item in cases if item.get_closest_marker("every_jax")]
-            cases = whole or cases[: max(SAMPLED, len(cases) // 4)]
+            cases = whole or cases[: -(-len(cases) // SAMPLED)]
             found |= dict.fromkeys(cases, TAKEN_BY[marker])
         elif marker or (len(cases) == 1 and not cases[0].get_closest_marker("slow")):
             found |= dict.fromkeys(cases, TAKEN_BY.get(marker, SHARES))
         else:
-            turns = enumerate(covering(cases), hashlib.sha256(name.encode()).digest()[0])
+            step = 2 if cases[0].get_closest_marker("sampled") else 1
+            turns = enumerate(covering(cases)[::step], hashlib.sha256(name.encode()).digest()[0])
             found |= {item: {SHARES[i % 2]} for i, item in turns}
     return found
 

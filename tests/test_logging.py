@@ -100,3 +100,28 @@ def test_a_cached_call_is_logged_too_and_only_at_debug_level(caplog):
         call()
         call()
     assert caplog.text.count('schedule "stored"') == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "chunk"), [("TPU v5 lite", 2048), ("TPU v5p", 2048), ("TPU v6 lite", 4096)]
+)
+@pytest.mark.slow
+def test_the_head_lowers_for_a_tpu_in_its_own_chunks(kind, chunk):
+    mesh = AbstractMesh(
+        (1,), ("data",), (EXPLICIT,), abstract_device=AbstractDevice(kind, 1, "tpu")
+    )
+    typed = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, P()))
+    arrays = (
+        typed((32768, 4096), jnp.bfloat16),
+        typed((65536, 4096), jnp.bfloat16),
+        typed((32768,), jnp.int32),
+    )
+
+    def both(*arrays):
+        return jaxloss.linear_cross_entropy(*arrays, schedule="fast"), jaxloss.linear_log_probs(
+            *arrays
+        ).std()
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.jit(jax.grad(lambda *xs: sum(both(*xs)), (0, 1))).trace(*arrays)
+        assert f"tensor<{chunk}x65536xf32>" in traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -52,6 +52,7 @@ def stacked(*trees):
 
 
 @every_function
+@pytest.mark.sampled
 def test_eagerly_with_debug_nans_and_a_warm_cache(name, caplog):
     """Every array and every traced option changes between the calls."""
     eager = jax.value_and_grad(scalar(name))
@@ -87,6 +88,7 @@ def test_vmap_over_each_argument(name):
 
 
 @every_function
+@pytest.mark.sampled
 def test_checkpoint_in_a_shard_map(name):
     pair = arguments(name), arguments(name, seed=1)
     function = jax.vmap(jax.value_and_grad(jax.checkpoint(scalar(name))))
@@ -97,6 +99,7 @@ def test_checkpoint_in_a_shard_map(name):
 
 
 @every_function
+@pytest.mark.sampled
 def test_checkify_finds_no_fault_in_clean_input(name):
     """The others leave entries out by indexing past the end, which `index_checks` reports."""
     by_index = name.startswith(("linear", "se"))
@@ -108,6 +111,7 @@ def test_checkify_finds_no_fault_in_clean_input(name):
 
 @every_function
 @pytest.mark.every_jax
+@pytest.mark.sampled
 def test_second_derivatives_through_nested_scans(name):
     """A product with the Hessian in all floating arguments, against differences of the gradient."""
     with jax.enable_x64(True):

@@ -78,7 +78,8 @@ def linear_cross_entropy(
 ) -> Any:
     """`cross_entropy(hidden @ weight + bias, labels)`, in less time and bounded memory.
 
-    Ignored tokens are skipped, and so are the matmuls for gradients that nobody asks for.
+    Ignored tokens are skipped. So are the matmuls for gradients that nobody asks for, and for those
+    of tokens whose cotangent is exactly 0.
 
     Args:
         hidden: `[..., H]`. If it is bfloat16 or float16, the matmuls take that type,
@@ -92,13 +93,17 @@ def linear_cross_entropy(
         layout: `"hv"` for a Dense kernel, `"vh"` for an embedding table. Needed only if
             `weight` is square.
         chunk_size: The tokens in a chunk on each device. None chooses it from the sizes. With
-            one given, the default schedule holds no more than such chunks do.
+            one given and no `memory_budget`, the default schedule holds one such chunk.
+        memory_budget: The bytes of logits, in any form, that the call may hold on each device. None
+            is 2.5 GiB on an accelerator and 128 MiB on a CPU. Beside it, the call holds arrays of
+            the size of `hidden`, a float32 gradient of `weight`, and any cast or padded copy of
+            that. A `schedule` or a `chunk_size` wins over it.
         schedule: `"stored"` keeps one half-precision matrix of tokens x classes for the backward
             pass: three matmuls, for any cotangent. `"fast"` forms the gradients in the forward
             pass: three matmuls and a chunk's memory, for a sum or a mean only. `"lean"` forms the
             logits again in the backward pass: four matmuls and the least memory. It stands in for
-            `"fast"` if each token has a result. None takes the fastest that holds at most about
-            2.5 GiB on each accelerator, or no more than the other two would.
+            `"fast"` if each token has a result. None takes the fastest within `memory_budget`: it
+            stores what fits and forms only the rest again, or takes `"fast"` where that can serve.
         precision: That of the matmuls, as in `jax.lax.dot_general`. None takes the
             `jax.default_matmul_precision` in force at this call, for the backward pass too. If you
             pass one above the default, the matmuls take the widest type of `hidden`, `weight` and

@@ -100,10 +100,18 @@ class Shard:
 OnShard: TypeAlias = Callable[[Shard], tuple[Arrays, Arrays]]
 
 
-def run_in_place(
+@reporting_jit("on_shard", "settings")
+def run_head(
     on_shard: OnShard, head: Head, inputs: Inputs, settings: Settings, teacher: Head | None = None
 ) -> tuple[Arrays, Arrays]:
     """Runs `on_shard` on each device. The results for each token get the batch shape back."""
+    return run_in_place(on_shard, head, inputs, settings, teacher)
+
+
+def run_in_place(
+    on_shard: OnShard, head: Head, inputs: Inputs, settings: Settings, teacher: Head | None = None
+) -> tuple[Arrays, Arrays]:
+    """`run_head` without its `jit`, for an `on_shard` that closes over traced values."""
     placement, weight_dtype = settings.placement, head.weight.dtype
 
     def on_device(tile: Tile, is_widened: bool) -> tuple[Arrays, Arrays]:
@@ -142,9 +150,6 @@ def run_in_place(
     )
     tile = _whole_tile(head, teacher, inputs, placement)
     return on_shards(on_device, tile, placement, settings.reduce_dtype, widens)
-
-
-run_head = reporting_jit("on_shard", "settings")(run_in_place)
 
 
 def _whole_tile(

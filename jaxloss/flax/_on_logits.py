@@ -78,8 +78,9 @@ def _token_loss(
     found = _log_probs(logits, labels, return_entropy=with_entropy, **options)
     found = found if with_entropy else (found,)
 
-    def of_token(_: Array, log_prob: Array, *others: Array) -> Any:
-        result = token_loss(log_prob, *others)
+    def of_token(zero_or_nan: Array, *given: Array) -> Any:
+        log_prob, *entropy = (x + zero_or_nan for x in given[: len(found)])
+        result = token_loss(log_prob, *entropy, *given[len(found) :])
         loss, aux = result if has_aux else (result, None)
         return loss * jnp.where(jnp.isnan(log_prob), log_prob, 1), aux
 

@@ -41,9 +41,9 @@ def fused(name, x, y, **options):
         "linear_top_k": (2,),
         "linear_top_k_distillation_loss": (-1.0 - ids, ids),
     }.get(name, (y,))
-    first = [jnp.exp] * (name == "linear_token_loss")
+    first = {"linear_token_loss": [jnp.exp], "linear_row_loss": [jnp.take]}.get(name, ())
     result = getattr(jaxloss, name)(*first, hidden, weight, *rest, **options)
-    return result[0] if name == "linear_top_k" else result
+    return result[0] if isinstance(result, tuple) else result
 
 
 def lower(function, kind):

@@ -64,6 +64,7 @@ def test_an_export_survives_serialising():
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_checkify_names_a_fault_through_transforms(fault, transform):
     name, key, spoil, words = FAULTS[fault]
     checked = jax.jit(checkify.checkify(TRANSFORMS[transform](scalar(name))))

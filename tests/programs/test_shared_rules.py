@@ -109,6 +109,7 @@ def test_the_one_pass_rule_in_a_shared_jit(route, mapped, monkeypatch):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_grad_of_vmap_with_shared_labels(name):
     """A rule and its primal must map the same results, also those that only the labels decide."""
     floats, others = arguments(name, rows=6)

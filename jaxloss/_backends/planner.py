@@ -77,6 +77,7 @@ class Sizes(NamedTuple):
     is_widened: bool  # It was gathered in the matmuls' type and widened; see `_head/shards.py`.
     is_cast: bool  # It reaches the loops in another type than the matmuls'.
     is_alone: bool  # The result is a sum, and no other device adds to the weight's gradient.
+    is_full: bool  # The call has no labels or mask by which a token could be ignored.
     form: Form
     footprint: Footprint
     chunk: int | None  # The caller's `chunk_size`, `schedule` and `memory_budget`.
@@ -121,6 +122,11 @@ class Planner:
     hardware: Hardware
 
     def plan(self, purpose: Purpose) -> Plan:
+        # A backward pass may skip tokens even if none is ignored.
+        has_all = self.sizes.is_full and purpose not in ("stored", "lean", "rest")
+        return dataclasses.replace(self._plan(purpose), visits_all=has_all)
+
+    def _plan(self, purpose: Purpose) -> Plan:
         sizes = self.sizes
         if purpose == "stored":
             parts = self._stored_parts() if self.rows_pay else ()

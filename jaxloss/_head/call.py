@@ -128,6 +128,7 @@ def run_in_place(
             is_alone=tile.options.reduction != "none"
             and not is_summed(weight, tile)
             and weight.dtype == weight_dtype,
+            is_full=inputs.labels is None and inputs.mask is None and not inputs.slots,
             form=tile.options.form,
             footprint=settings.footprint,
             chunk=settings.chunk_size,

@@ -23,7 +23,7 @@ from jaxloss._head.chunk_map import over_chunks
 from jaxloss._head.reader import Reading
 from jaxloss._head.whole_rows import WholeRows, sum_of_shares
 from jaxloss._jax.closure import derived_equations, has_rule_on_constants
-from jaxloss._jax.plain import NotPlainError, Plain, restate
+from jaxloss._jax.plain import NotPlainError, Plain, reads_an_entry, restate
 from jaxloss._math.formula import frozen_unless, harmless
 from jaxloss._math.head import Head
 from jaxloss._math.numerics import times
@@ -54,7 +54,9 @@ def run_row_loss(
     options, plain = inputs.options, None
     settings = dataclasses.replace(settings, footprint=_footprint(traced.jaxpr))
     try:
-        plain = None if options.implementation == "autodiff" else restate(traced.jaxpr)
+        plain = (
+            None if options.implementation == "autodiff" else restate(traced.jaxpr, options.classes)
+        )
     except NotPlainError as error:
         report(f"row_loss cannot run inside the head's loop, since it holds {error}")
     if plain is None:
@@ -81,8 +83,12 @@ def _footprint(jaxpr: Any) -> Footprint:
     held, entries = list(extras), 0  # A chunk's arguments are gathered.
     for equation in derived_equations(jaxpr, jaxpr.invars):
         name, values = equation.primitive.name, [x.aval for x in equation.outvars]
-        held += values if name.startswith(_NOT_FUSED) else []
-        if name in ("gather", "dynamic_slice") and equation.invars[0].aval.shape == logits.shape:
+        # A sort's derivative carries the positions along, and then gathers and scatters by them.
+        held += values * (4 if name == "sort" else name.startswith(_NOT_FUSED))
+        reads = name in ("gather", "dynamic_slice", "top_k") and not reads_an_entry(
+            equation, logits.size
+        )
+        if reads and equation.invars[0].aval.shape == logits.shape:
             held.append(logits)  # Its transpose scatters into an array of that shape.
         entries += sum(x.size for x in values)
     written = sum(x.size * x.dtype.itemsize for x in held) / logits.dtype.itemsize

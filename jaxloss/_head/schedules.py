@@ -342,10 +342,11 @@ def _fast_forward(passes: Passes, conclude: Conclude, *arguments: Any) -> Any:
         if plan.skips_in_step or rows.weights is None or need.rows.weights or not several:
             return passes.run(passes.reader, step, plan, need, tile)
         idle = in_chunks_of_no_weight(lax.stop_gradient(rows), chunk)
-        others = _concluded(passes, conclude, plan, tile.with_rows(row_mask=idle))
+        some = dataclasses.replace(plan, visits_all=False)
+        others = _concluded(passes, conclude, some, tile.with_rows(row_mask=idle))
         idle &= ~jnp.isnan(others[0])  # As in `_with_live`.
         found = passes.run(
-            passes.reader, step, plan, need, tile.with_rows(row_mask=rows.row_mask & ~idle)
+            passes.reader, step, some, need, tile.with_rows(row_mask=rows.row_mask & ~idle)
         )
         return found._replace(
             results=jax.tree.map(functools.partial(keep, idle), others, found.results)

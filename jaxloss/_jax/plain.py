@@ -88,6 +88,38 @@ class _Operation:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Entry:
+    """Reads one entry of a row. Its tangent is a masked sum, as that of `stats.pick` is.
+
+    That transposes to a select, which XLA fuses. A scatter needs the row's gradient in memory.
+    """
+
+    read: _Operation
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        wrapped = jax.custom_jvp(lambda *operands: self.read(*operands))
+        wrapped.defjvp(self._tangents)
+        return wrapped(*operands)
+
+    def _tangents(self, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+        row, *indices = primals
+        column = vary_alike(lax.iota(row.dtype, len(row)), row)
+        (at,) = self.read(column, *indices)
+        return self(*primals), [
+            jnp.where(column == at.ravel(), tangents[0], 0).sum().reshape(at.shape)
+        ]
+
+
+def reads_an_entry(equation: Any, width: int | None) -> bool:
+    """Whether it reads one entry from a row of this `width`, whose columns float32 can number."""
+    if equation.primitive.name not in ("gather", "dynamic_slice") or not width or width > 2**24:
+        return False
+    row, fill = equation.invars[0].aval, equation.params.get("fill_value")
+    is_row = row.shape == (width,) and row.dtype in (np.float32, np.float64)
+    return is_row and equation.outvars[0].aval.size == 1 and (fill is None or np.isnan(fill))
+
+
+@dataclasses.dataclass(frozen=True)
 class _Switch:
     branches: tuple[Plain, ...]
 
@@ -117,8 +149,11 @@ class _CustomJvp:
         return found[: len(found) // 2], found[len(found) // 2 :]
 
 
-def restate(jaxpr: Any, orders: int = _ORDERS) -> Plain:
-    """A program of the jaxpr's constants and then its inputs. Raises `NotPlainError`."""
+def restate(jaxpr: Any, width: int | None = None, orders: int = _ORDERS) -> Plain:
+    """A program of the jaxpr's constants and then its inputs. Raises `NotPlainError`.
+
+    `width` is that of the rows of logits in it, if it has any.
+    """
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     if odd := [x.aval for x in inputs if not _is_number(x.aval)]:
         raise NotPlainError(f"a value of type {odd[0].str_short()}")
@@ -136,7 +171,7 @@ def restate(jaxpr: Any, orders: int = _ORDERS) -> Plain:
         if equation.primitive.name in _RETYPINGS:
             atoms.update(zip(equation.outvars, operands, strict=True))
             continue
-        function, inner = _step(equation, orders)
+        function, inner = _step(equation, width, orders)
         steps.append((function, operands))
         atoms.update((x, count + i) for i, x in enumerate(equation.outvars))
         count += len(equation.outvars)
@@ -145,18 +180,21 @@ def restate(jaxpr: Any, orders: int = _ORDERS) -> Plain:
     return Plain(tuple(x.aval.dtype for x in inputs), tuple(steps), results, scalar)
 
 
-def _step(equation: Any, orders: int) -> tuple[Callable[..., Any], Sequence[Plain]]:
+def _step(
+    equation: Any, width: int | None, orders: int
+) -> tuple[Callable[..., Any], Sequence[Plain]]:
     """The equation as a function of its operands, and the programs inside that."""
     name, params = equation.primitive.name, equation.params
 
     def inner(closed: Any, orders: int = orders) -> Plain:
         if closed.consts:
             raise NotPlainError(f"an array inside a {name}")
-        return restate(closed.jaxpr, orders)
+        return restate(closed.jaxpr, width, orders)
 
     if name in _OPERATIONS:
         untyped = ((key, None if key.endswith("sharding") else x) for key, x in params.items())
-        return _Operation(equation.primitive, tuple(untyped)), ()
+        operation = _Operation(equation.primitive, tuple(untyped))
+        return _Entry(operation) if reads_an_entry(equation, width) else operation, ()
     if name == "jit":
         return (program := inner(params["jaxpr"])), (program,)
     if name == "cond" and params.get("branches_platforms") is None:

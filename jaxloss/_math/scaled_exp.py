@@ -30,6 +30,7 @@ in the target's gradient divided by the row's factor, and the matmuls multiply t
 matrix of rank one, which the kernel's matmuls add to their results. It is not stored.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -63,12 +64,16 @@ def exponentials(
     *,
     wide: bool = False,
     shift: Array | None = None,
+    twice: bool = False,
 ) -> tuple[RowStats, Array]:
     """The statistics, with the target's logit, and the bfloat16 `unit_gradient`.
 
     The guess is the largest of the label's logit and the row's first `SAMPLE` logits. If the argmax
     is wanted, the maximum has to be found anyway, and nothing is guessed. Nor is it if `wide`,
     which leaves the exponentials in the compute type, or if an earlier pass has found the `shift`.
+
+    With `twice`, the matrix gets exponentials of its own, and a barrier hides that they are equal.
+    XLA then reads the logits once for both. On some GPUs it would write shared ones to memory.
     """
     form = block.form
     assert block.label is not None and form.axis == 1
@@ -84,10 +89,12 @@ def exponentials(
 
     def at(block: Block, shift: Array) -> tuple[RowStats, Array]:
         row = RowStats(Sums(), shift, block.label)
-        terms = stats.class_terms(block, stats.columns(block.values, 1), block.label, shift)
-        sums = jax.tree.map(row_sums, terms)
+        terms_at = functools.partial(
+            stats.class_terms, block, stats.columns(block.values, 1), block.label
+        )
+        sums = jax.tree.map(row_sums, terms := terms_at(shift))
         sums = stats.with_target(block, row.with_sums(sums), masked=False)
-        matrix = unit_gradient(block, terms)
+        matrix = unit_gradient(block, terms_at(lax.optimization_barrier(shift)) if twice else terms)
         return row.with_sums(sums), matrix if wide else matrix.astype(jnp.bfloat16)
 
     if shift is not None:
@@ -117,10 +124,9 @@ def repaired(
     """
     rows = astray.shape[0]
     batch = min(max(rows // (BATCHES * unit), 1) * unit, rows)
-    batches, count = positions(astray[:, 0], batch)
 
     def again(index: Array, found: tuple[RowStats, Array]) -> tuple[RowStats, Array]:
-        at, values = batches[index], block.values
+        at, values = positions(astray[:, 0], batch)[0][index], block.values
         label, row_mask = take_rows(at, (block.label, block.row_mask))
         if isinstance(values, Head):
             values = values.replace(hidden=take_rows(at, values.hidden))
@@ -132,7 +138,7 @@ def repaired(
         some = block.replace(values=values, label=label, row_mask=row_mask, scale=scale)
         return put_rows(at, found, attempt(some, at))
 
-    steps = largest_over_examples(-(-count // batch))
+    steps = largest_over_examples(-(-astray.sum(dtype=jnp.int32) // batch))
     return lax.fori_loop(jnp.zeros_like(steps), steps, again, found)
 
 

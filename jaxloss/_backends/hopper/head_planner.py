@@ -19,9 +19,9 @@ class HopperPlanner(Planner):
     skips_chunks: bool  # Only kernels touch the matrix, so an empty chunk costs next to nothing.
 
     def plan(self, purpose: Purpose) -> Plan:
-        sizes = self.sizes
+        sizes, plan = self.sizes, super().plan(purpose)
         plan = dataclasses.replace(
-            super().plan(purpose), visits_all=self.skips_chunks, overwrites=True
+            plan, visits_all=plan.visits_all or self.skips_chunks, overwrites=True
         )
         alone = purpose in ("values", "values of rows") and not sizes.whole_rows
         if alone and (plan.strip >= sizes.classes or not self._copies_weight):

@@ -57,7 +57,8 @@ class XlaHead:
         if save is Save.NOTHING:
             return dense.measure(1, block), self.empty
         if dtype == jnp.bfloat16 and not lacks(scaled_exp.ABILITIES, block.form.wants):
-            row, matrix = scaled_exp.exponentials(block, self.row_sums)
+            twice = self.device.platform == "gpu"
+            row, matrix = scaled_exp.exponentials(block, self.row_sums, twice=twice)
             return row, Saved(matrix, logits if briefly else None)
         row = dense.measure(1, block)._replace(
             target_logit=stats.pick(block.values, block.label, 1)

@@ -129,10 +129,10 @@ def _confident(hidden: Array, weight: Array, batch: Batch) -> Arrays:
 
 
 def _of_a_model(_: Array, __: Array, batch: Batch) -> Arrays:
-    hidden, weight, labels = trained.load()
+    hidden, weight, labels = map(jnp.asarray, trained.load())
     repeats = len(batch.labels) // len(labels)
     labels, hidden = jnp.tile(labels, (repeats, 1)), jnp.tile(hidden, (repeats, 1, 1))
-    return hidden, jnp.asarray(weight), batch._replace(labels=labels)
+    return hidden, weight, batch._replace(labels=labels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -253,7 +253,8 @@ def _step(edge: Edge, function: Callable[..., Any], logits_dtype: Any = None) ->
 
 def _reference(edge: Edge, head: Head, batch: Batch) -> Any:
     """Plain JAX in float32, a few sequences at a time."""
-    state, teacher_weight = batch.teacher or (None, None)
+    teacher: Any = batch.teacher or (None, None)
+    state, teacher_weight = teacher
     weight = head.weight.astype(jnp.float32)
 
     @jax.checkpoint

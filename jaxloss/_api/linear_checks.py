@@ -86,13 +86,15 @@ def prepare_head(
     labels: Any = None,
     slots: tuple[Any, ...] = (),
     extras: tuple[Any, ...] = (),
+    exchanges_logits: bool = False,
     teacher: Head | None = None,
     temperature: ArrayInput | None = None,
     **keywords: Any,
 ) -> tuple[Inputs, Settings]:
     """The other arguments of `run_head`. Any `labels` come from `check_labels`.
 
-    The `keywords` are those of `check_arguments`.
+    The `keywords` are those of `check_arguments`. A loss that `exchanges_logits` would send
+    more for split classes than they could save.
     """
     chunk_size, hidden, heads = running.chunk_size, head.hidden, (head, teacher)
     checks.one_of("schedule", running.schedule, (None, *get_args(Schedule)))
@@ -122,6 +124,7 @@ def prepare_head(
     placement, bound = None, inputs.options.vocab_axes + inputs.options.batch_axes
     # In a `shard_map` of ours, a sum over the named axis of a `vmap` would raise, or miss examples.
     if not mesh.empty and not (bound and not mesh.manual_axes):
+        named = named._replace(guesses_classes=not exchanges_logits)
         mapping = mapping_of(hidden, head.weight, mesh)
         placement = choose_placement(
             mesh, hidden, head.weight, head.matmuls.class_axis, named, mapping

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Unpack, overload
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
@@ -18,6 +18,7 @@ from jaxloss._api.user_function import UserFunction, check_callable, names_of
 from jaxloss._checks import ArrayInput, Scalar, errors_of
 from jaxloss._head.row_loss import run_row_loss
 from jaxloss._jax.closure import trace_on_token
+from jaxloss._math.numerics import at_least
 from jaxloss._math.stats import Want
 from jaxloss._sharding.axes import AxisName, BatchAxes, without_reductions
 from jaxloss._sharding.layout import AnyMesh, mesh_of, place
@@ -129,6 +130,7 @@ def linear_row_loss(
             head,
             running,
             extras=tuple(x.array for x in arguments),
+            exchanges_logits=True,
             wants=Want.WHOLE_ROWS,
             mask=mask,
             temperature=temperature,
@@ -177,9 +179,10 @@ def _carried(name: str, value: ArrayInput, batch: tuple[int, ...]) -> _Argument:
     if leading == batch or math.prod(own) == 1:
         return _Argument(array, lambda x: x.reshape(own))
     # A copy for each token could be as large as the logits, so each gets an index instead.
-    table = place(jnp.asarray(array), (), mesh_of(array))
-    index = np.moveaxis(np.indices(leading, np.int32), 0, -1)
-    return _Argument(index, lambda x: table[tuple(x[i] for i in range(rank))])
+    # The table is widened, so that the look-up's gradient is summed in float32.
+    table = place(jnp.asarray(array, at_least(array.dtype, np.float32)), (), mesh_of(array))
+    index = jnp.stack([lax.broadcasted_iota(jnp.int32, leading, i) for i in range(rank)], -1)
+    return _Argument(index, lambda x: table[tuple(x[i] for i in range(rank))].astype(array.dtype))
 
 
 def _check_leading(name: str, shape: tuple[int, ...], batch: tuple[int, ...]) -> None:

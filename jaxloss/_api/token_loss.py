@@ -117,7 +117,7 @@ def linear_token_loss(
         labels: The class whose log-probability each token takes, `[...]`.
         *token_args: Arrays that broadcast to the shape of `labels`, so `[B, 1]` for an advantage
             of each sequence. Floating ones arrive in at least float32, and get their gradients.
-            PRNG keys are valid too, and None is passed on as it is.
+            Keys from `jax.random.key` are valid too, and None is passed on as it is.
         with_entropy: Whether to call `token_loss(log_prob, entropy, *args)`.
         return_log_probs: Whether to return `(loss, log_probs)`. Those are 0 where ignored, and
             carry no gradient.

@@ -36,6 +36,13 @@ class UserFunction:
             called = ", ".join(map(str, self.pattern))
             error.add_note(f"jaxloss called {self.name}({called}) on one token's traced values.")
             raise
+        except Exception as error:
+            if type(error).__name__ == "ShardingTypeError":  # JAX does not export the class.
+                error.add_note(
+                    f"{self.name} gets unsplit arrays from jaxloss. Before the call, replicate any "
+                    "that it closes over: x = jax.sharding.reshard(x, jax.P())."
+                )
+            raise
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if self.has_aux and not is_pair:
             raise TypeError(

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._math.formula import frozen_unless
-from jaxloss._math.tile import Tile, map_tile
+from jaxloss._math.tile import Tile, map_tile, take_tokens
 from jaxloss._sharding.axes import Arrays, vary_alike
-from jaxloss._sharding.layout import pad_to
 
 
 def over_chunks(function: Callable[[Tile], Arrays], tile: Tile, chunk: int) -> Arrays:
@@ -23,7 +22,12 @@ def over_chunks(function: Callable[[Tile], Arrays], tile: Tile, chunk: int) -> A
     # Any sum of a gradient over devices then follows the loop.
     tile = tile._replace(head=vary_alike(tile.head, tile))
     is_whole = chunk is tokens or (isinstance(tokens, int) and chunk >= tokens)
-    first = _by_token(lambda x: x if is_whole else pad_to(x, 0, chunk)[:chunk], tile)
+    by_token = map_tile(tile, by_class=lambda x, axis: None, shared=lambda x: None)
+
+    def rows_of(index: Any) -> Tile:
+        return take_tokens(index * chunk + jnp.arange(chunk, dtype=jnp.int32), by_token)
+
+    first = by_token if is_whole else rows_of(0)
 
     # What the function closes over becomes `consts`, whose gradients can then be frozen, and can be
     # summed over the chunks in the compute type.
@@ -44,14 +48,8 @@ def over_chunks(function: Callable[[Tile], Arrays], tile: Tile, chunk: int) -> A
     if is_whole:
         return step(first)
     count = -(-tokens // chunk)
-    chunks = _by_token(lambda x: pad_to(x, 0, chunk).reshape(count, chunk, x.shape[1]), tile)
-    found = lax.map(jax.checkpoint(step), chunks)
+    found = lax.map(jax.checkpoint(lambda i: step(rows_of(i))), jnp.arange(count, dtype=jnp.int32))
     return jax.tree.map(lambda x: x.reshape(count * chunk, x.shape[2])[:tokens], found)
-
-
-def _by_token(function: Callable[[Array], Array], tile: Tile) -> Tile:
-    """The function of each leaf that has a row for each token, and None for the others."""
-    return map_tile(tile, by_token=function, by_class=lambda x, axis: None, shared=lambda x: None)
 
 
 def _is_traced_half(x: Any) -> bool:

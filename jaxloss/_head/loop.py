@@ -21,8 +21,9 @@ from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._jax.refusals import refusing_reverse_mode
 from jaxloss._jax.wanted import only
 from jaxloss._math.head import Head, WeightSum
+from jaxloss._math.selection import take_rows
 from jaxloss._math.stats import keep
-from jaxloss._math.tile import Tile, map_tile, without_padding
+from jaxloss._math.tile import Tile, map_tile, take_tokens, without_padding
 from jaxloss._sharding.axes import (
     Arrays,
     Axes,
@@ -183,9 +184,9 @@ class Loop:
         chunks, size = part.tokens.shape
 
         def visit(index: Any, into: WeightSum) -> Found:
-            chunk = functools.partial(part.chunk, index)
+            at = part.tokens[index]
             kept = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * size, size), saved)
-            return self.step(map_tile(strip, by_token=chunk), chunk(results), kept, into)
+            return self.step(take_tokens(at, strip), take_rows(at, results), kept, into)
 
         # A later chunk may be empty, and then a loop skips it. But a loop could not write to a
         # saved matrix without a copy, so there it is left to the back end to skip the matmuls.
@@ -291,8 +292,9 @@ class Loop:
 def _varying(tile: Tile, axes: Axes) -> Tile:
     """Marks the inputs as varying over mesh axes, so that loops need collectives only on `axes`."""
     everything = vary_alike(tile)
-    rows, options = vary_alike((tile.rows, tile.options), everything, but=axes)
-    return everything._replace(rows=rows, options=options)
+    rows, options = vary_alike((tile.rows._replace(extras=()), tile.options), everything, but=axes)
+    extras = tuple(vary_alike(x, rows) for x in tile.rows.extras)  # Some are split by class.
+    return everything._replace(rows=rows._replace(extras=extras), options=options)
 
 
 def _before_strips(needed: Tile, rows: int) -> Tile:

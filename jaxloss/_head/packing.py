@@ -29,10 +29,6 @@ class Part(NamedTuple):
     tokens: Array  # [chunks, size]
     used: Array  # How many of them hold a token.
 
-    def chunk(self, index: Any, tree: Arrays) -> Arrays:
-        """One chunk of arrays that have a row for each token, with zeros for the padding."""
-        return take_rows(self.tokens[index], tree)
-
 
 class Packing(NamedTuple):
     """Packed rows hold tokens, and then padding."""

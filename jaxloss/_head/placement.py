@@ -42,6 +42,7 @@ class Named(NamedTuple):
     vocab: Axes | None = None
     batch: Axes | None = None
     batch_layout: Layout = ()  # If the caller also said which dimension each of `batch` splits.
+    guesses_classes: bool = True  # Whether an Auto axis may split the classes without being named.
 
 
 class Placement(NamedTuple):
@@ -86,14 +87,15 @@ def choose_placement(
     shown, in_weight = (list(map(usable, explicit_spec(x))) for x in (hidden, weight))
     shown, auto = shown[:-1], usable(axes_of(mesh, AxisType.Auto))
     if not all(isinstance(size, int) for size in batch):
-        if any(shown) or auto or any(in_weight) or named != Named():
+        if any(shown) or auto or any(in_weight) or (named.vocab, named.batch) != (None, None):
             # The export would succeed, and JAX would then fail to call it.
             raise ValueError(f"on a mesh, hidden needs a fixed batch shape; got {hidden.shape}")
         return None
     of_tokens = tuple(dict.fromkeys(sum(shown, ()) + usable(named.batch or ())))
 
     classes = in_weight[class_axis] if named.vocab is None else usable(named.vocab)
-    free = tuple(n for n in auto if n not in of_tokens) if named.vocab is None else ()
+    guesses = named.vocab is None and named.guesses_classes
+    free = tuple(n for n in auto if n not in of_tokens) if guesses else ()
     tensor = tuple(n for n in free if _TENSOR.fullmatch(n))
     unnamed = named.vocab is None and named.batch is None and not classes and not any(shown)
     if unnamed and auto and not tensor and mapping.examples % count_shards(mesh, auto) == 0:

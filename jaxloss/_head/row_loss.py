@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
@@ -71,9 +72,10 @@ def run_row_loss(
             functools.partial(_in_a_map, function), head, inputs, settings
         )
     else:
+        widths = tuple(x.size for x in traced.in_avals[1:])
         constants = tuple(map(without_reductions, traced.consts))
         inputs = inputs._replace(options=options.replace(constants=constants))
-        (each, aux), total = run_head(_InTheLoop(plain), head, inputs, settings)
+        (each, aux), total = run_head(_InTheLoop(plain, widths), head, inputs, settings)
     return total if each is None else each, aux
 
 
@@ -91,6 +93,12 @@ def _footprint(jaxpr: Any) -> Footprint:
         if reads and equation.invars[0].aval.shape == logits.shape:
             held.append(logits)  # Its transpose scatters into an array of that shape.
         entries += sum(x.size for x in values)
+        if name == "scan":  # Autodiff keeps the values of every step.
+            body = equation.params["jaxpr"].jaxpr
+            inner = [x.aval for y in derived_equations(body, body.invars) for x in y.outvars]
+            held += [
+                jax.ShapeDtypeStruct((equation.params["length"], x.size), np.float32) for x in inner
+            ]
     written = sum(x.size * x.dtype.itemsize for x in held) / logits.dtype.itemsize
     return Footprint(written / logits.size, entries / logits.size)
 
@@ -98,15 +106,17 @@ def _footprint(jaxpr: Any) -> Footprint:
 @dataclasses.dataclass(frozen=True)
 class _InTheLoop:
     plain: Plain
+    widths: tuple[int, ...]
 
     def __call__(self, shard: Shard) -> tuple[Arrays, Arrays]:
-        reader = _Function(shard.backend, self.plain, shard.tile.head.classes)
+        reader = _Function(shard.backend, self.plain, shard.tile.head.classes, self.widths)
         return _reduced(shard, *shard.losses(reader, sum_of_shares))
 
 
 def _in_a_map(function: _Callable, shard: Shard) -> tuple[Arrays, Arrays]:
     tile, sizes = shard.tile, shard.sizes
-    reader = _Function(shard.backend, function, tile.head.classes, tile.options.batch_axes)
+    widths = tuple(x.shape[1] for x in tile.rows.extras)
+    reader = _Function(shard.backend, function, tile.head.classes, widths, tile.options.batch_axes)
     chunk = shard.backend.planner(sizes).plan("lean").chunk if shard.schedule else sizes.tokens
 
     def on_chunk(tile: Tile) -> Arrays:
@@ -130,6 +140,7 @@ class _Function(WholeRows):
 
     function: _Callable  # Of the constants, and then of one token's arrays.
     width: int  # The device's columns. A tile may have more.
+    widths: tuple[int, ...]  # Of the function's other arguments. The tile's may be split by class.
     donors: Axes = ()  # The devices that may lend a row to stand in for an ignored one.
 
     def axes(self, tile: Tile) -> Axes:
@@ -154,7 +165,10 @@ class _Function(WholeRows):
             self.backend.logits(tile, measured=False)[0],
             has_aux=True,
         )
-        return Reading(loss, aux, tile.head.matmuls.rounded(*pull_back(jnp.ones_like(loss))))
+        (unit,), weights = pull_back(jnp.ones_like(loss)), tile.rows.weights
+        if weights is not None:  # Whether or not such a row is skipped, it must give no NaN.
+            unit = keep((weights != 0) | jnp.isnan(loss), unit)
+        return Reading(loss, aux, tile.head.matmuls.rounded(unit))
 
     def _evaluate(self, tile: Tile, logits: Array, *, guarded: bool) -> Reading:
         """An ignored row must be `guarded` if a NaN in its derivative could reach the constants."""
@@ -173,13 +187,22 @@ class _Function(WholeRows):
         if guarded:
             used, given = harmless(row_mask, tuple(given), self.donors)
             constants = frozen_unless(used, constants)
-        logits, *extras = given
         share = row_mask.shape[0] // shards
-        if axes:
-            logits = lax.all_to_all(logits, axes, 0, 1, tiled=True)
-            extras = [lax.dynamic_slice_in_dim(x, shard_start(share, axes), share) for x in extras]
-        of_token = functools.partial(self.function, *constants)
-        found = jax.vmap(of_token)(*vary_alike([logits[:, : tile.options.classes], *extras]))
+
+        def whole_rows(x: Array, width: int, is_split: bool) -> Array:
+            if axes and is_split:
+                x = lax.all_to_all(x, axes, 0, 1, tiled=True)
+            elif axes:
+                x = lax.dynamic_slice_in_dim(x, shard_start(share, axes), share)
+            return x[:, :width]
+
+        logits = whole_rows(given[0], tile.options.classes, True)
+        extras = [
+            whole_rows(x, n, x.shape[1] != n) for x, n in zip(given[1:], self.widths, strict=True)
+        ]
+        found = jax.vmap(functools.partial(self.function, *constants))(
+            *vary_alike([logits, *extras])
+        )
 
         def placed(x: Array) -> Array:
             if axes:

@@ -154,6 +154,9 @@ def on_shards(
         by_class=lambda _, axis: _Entry(by_class(axis)),
         shared=lambda _: _Entry(()),
     )
+    # An argument with a value for each class is split as the logits are, and exchanged with them.
+    is_wide = (x.shape[-1] == tile.head.classes > 1 for x in tile.rows.extras)
+    entries = entries.with_rows(extras=tuple(_Entry((*tokens, classes * x)) for x in is_wide))
     if widened[0]:
         entries = entries.with_head(hidden=_Entry((*split, ()), exchange))
     if widened[1]:

@@ -1,11 +1,14 @@
 """Picks some rows of arrays, or the largest entries of each row."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AxisType
 
 from jaxloss._jax.mapped import mapped_alike
+from jaxloss._math.numerics import differentiated_as
 from jaxloss._sharding.axes import Tree
 from jaxloss._sharding.layout import axes_of, mesh_of
 
@@ -46,10 +49,24 @@ def positions(chosen: Array, batch: int) -> tuple[Array, Array]:
 
 def take_rows(at: Array, tree: Tree) -> Tree:
     """Each leaf's rows `at`, with zeros for those that are out of range on either side."""
-    return jax.tree.map(
-        lambda x: x.at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False),
-        _indexable(tree, at),
-    )
+    return jax.tree.map(functools.partial(_take, at), _indexable(tree, at))
+
+
+def take_wide_rows(at: Array, tree: Tree) -> Tree:
+    """`take_rows` that reads bfloat16 as bits. On a CPU, JAX 0.10 would widen the whole array."""
+
+    def as_bits(at: Array, x: Array) -> Array:
+        at, x = lax.optimization_barrier((at, x))  # Or the cast of all rows would leave the loop.
+        return lax.bitcast_convert_type(_take(at, lax.bitcast_convert_type(x, jnp.uint16)), x.dtype)
+
+    def take(x: Array) -> Array:
+        return (differentiated_as(as_bits, _take) if x.dtype == jnp.bfloat16 else _take)(at, x)
+
+    return jax.tree.map(take, _indexable(tree, at))
+
+
+def _take(at: Array, x: Array) -> Array:
+    return x.at[at].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def put_rows(at: Array, tree: Tree, rows: Tree) -> Tree:

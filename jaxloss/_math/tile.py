@@ -3,6 +3,7 @@
 A device's whole part of a call is one large tile, and the loops cut it into smaller ones.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jax import Array
 from jaxloss._math.head import Head
 from jaxloss._math.options import Options
 from jaxloss._math.rows import Rows
+from jaxloss._math.selection import take_rows, take_wide_rows
 from jaxloss._math.stages import Columns, make_block
 from jaxloss._math.stats import Block, keep
 from jaxloss._sharding.axes import vary_alike
@@ -102,3 +104,10 @@ def without_padding(head: Head, class_mask: Array | None) -> Head:
     return head.replace(
         weight=keep(class_mask if head.matmuls.class_axis else class_mask.T, head.weight)
     )
+
+
+def take_tokens(at: Array, tile: Tile) -> Tile:
+    """The tile of the tokens `at`, with zeros for those that are out of range."""
+    extras = take_wide_rows(at, tile.rows.extras)
+    tile = map_tile(tile.with_rows(extras=()), by_token=functools.partial(take_rows, at))
+    return tile.with_rows(extras=extras)

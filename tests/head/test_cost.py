@@ -213,6 +213,14 @@ def test_the_budget_is_a_bound(function, classes):
     assert held <= budget + 8 * classes * features + 512 * tokens
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["in the loop", "in a map"])
+def test_stored_logits_are_read_a_chunk_at_a_time(wrap):
+    shapes = ((2047, 4), "float32"), ((8192, 4), "float32"), ((2047, 8192), "bfloat16")
+    loss = functools.partial(jaxloss.linear_row_loss, wrap(jnp.dot), memory_budget=2**22)
+    program = compiled(jax.grad(loss, (0, 1)), *(jax.ShapeDtypeStruct(*x) for x in shapes))
+    assert program.memory_analysis().temp_size_in_bytes < 2**22 + 2**20
+
+
 @pytest.mark.parametrize("way", ["afterwards", "weights"])
 def test_the_matmuls_skip_tokens_with_no_cotangent(way, monkeypatch):
     visits, dot = [], Matmuls.dot

@@ -11,7 +11,7 @@ import pytest
 
 import jaxloss
 from jaxloss.compat import optax as drop_in
-from tests.helpers import AUTO, EXPLICIT, NAN, close, cpu_mesh, head_problem, near, place
+from tests.helpers import AUTO, EXPLICIT, NAN, close, compiled, cpu_mesh, head_problem, near, place
 from tests.programs.token_losses import clip_gradient
 
 HIDDEN, TABLE, _, LABELS = head_problem((2, 6), 5, 12)
@@ -119,6 +119,66 @@ def test_arguments_of_every_kind():
     got = jaxloss.linear_row_loss(function, HIDDEN, TABLE, *arguments, reduction="none")
     want = (HIDDEN @ TABLE.T).sum(-1, where=allowed.reshape(2, 1, 12)) * np.arange(6) + 2
     near(got, want)
+
+
+@pytest.mark.slow
+def test_a_broadcast_argument_sums_its_gradient_in_float32():
+    hidden, table, _, _ = head_problem((2, 2000), 3, 9)
+
+    def loss(scales):
+        return jaxloss.linear_row_loss(lambda z, x: jax.nn.logsumexp(z * x), hidden, table, scales)
+
+    near(*(jax.jit(jax.grad(loss))(jnp.ones((2, 1, 9), x)) for x in ("bfloat16", "float32")), 2**-7)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.slow
+def test_soft_labels_that_are_split_by_class(kind):
+    mesh, soft = cpu_mesh(kind=kind), abs(TEACHER @ TEACHER_TABLE.T).astype(jnp.bfloat16)
+    options = {"mesh": mesh, "vocab_axis_name": "model", "chunk_size": 5}
+
+    def loss(*arrays, **options):
+        return jaxloss.linear_row_loss(optax.softmax_cross_entropy, *arrays, **options)
+
+    arrays = (
+        place(mesh, HIDDEN, "data"),
+        place(mesh, TABLE, "model"),
+        place(mesh, soft, "data", None, "model"),
+    )
+    for wanted in ((0, 1), (1, 2)):
+        step = compiled(jax.value_and_grad(functools.partial(loss, **options), wanted), *arrays)
+        want = jax.jit(jax.value_and_grad(loss, wanted))(HIDDEN, TABLE, soft)
+        jax.tree.map(
+            lambda x, y: near(x, np.float32(y), 1e-5 + (x.dtype.itemsize == 2) / 128),
+            step(*arrays),
+            want,
+        )
+        assert "all-gather" not in step.as_text()
+
+
+@pytest.mark.parametrize("chunk_size", [None, 4])
+@pytest.mark.slow
+def test_a_weight_of_0_hides_a_derivative_of_nan(chunk_size):
+    weights = np.float32(np.arange(12) < 4).reshape(2, 6)
+
+    def loss(hidden):
+        options = {"weights": weights, "chunk_size": chunk_size}
+        return jaxloss.linear_row_loss(
+            lambda z, x: jnp.linalg.norm(z * x), hidden, TABLE, weights, **options
+        )
+
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss))(HIDDEN).any(-1), weights > 0)
+
+
+@pytest.mark.slow
+def test_an_export_with_a_symbolic_batch():
+    def loss(hidden, scales):
+        function = lambda z, x: clip_gradient(z @ x)  # noqa: E731
+        return jaxloss.linear_row_loss(function, hidden, TABLE, scales, chunk_size=5)
+
+    arrays, step = (HIDDEN, HIDDEN[:, :1] @ TABLE.T), jax.jit(jax.value_and_grad(loss))
+    exported = jax.export.export(step)(*jax.export.symbolic_args_specs(arrays, "b, ..."))
+    jax.tree.map(near, exported.call(*arrays), step(*arrays))
 
 
 def test_the_function_sees_the_final_logits():

@@ -33,7 +33,9 @@ from jaxloss._sharding.layout import (
 _SEQUENCE = re.compile(r"(^|_)(context|sequence|seq|cp|sp)($|_)")
 _TENSOR = re.compile(r"tensor|model|vocab|tp")
 _FEWEST_CLASSES = 512  # A shard with fewer saves too little to split the classes on a guess.
-_TIE = 1.25  # A split within this factor of the best is as good, if the names suggest it.
+# A split within this factor of the best is as good, if the names suggest it. They suggest
+# the tokens for every axis but a tensor axis.
+_TIE = 1.25
 
 
 class Named(NamedTuple):
@@ -154,7 +156,7 @@ def _class_axes(
             return math.inf
         others = tuple(n for n in sharing if n not in classes + more)
         found = tokens / count_shards(mesh, others) + width / count
-        return found / _TIE if more and more == tuple(filter(_TENSOR.fullmatch, free)) else found
+        return found / _TIE if more == tuple(filter(_TENSOR.fullmatch, free)) else found
 
     # On a tie the later axes win, since a mesh has its nearest devices along those.
     counts = range(len(free) + 1)

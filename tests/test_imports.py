@@ -49,6 +49,7 @@ def test_adapters_use_the_public_functions_only(adapter):
     names = set(imports(Path(jaxloss.__file__).parent / adapter))
     helpers = {  # None of them holds any maths.
         "jaxloss._api.label_checks.EveryRow",
+        "jaxloss._checks.IN_PLAIN_JAX",
         "jaxloss._extras.require",
         "jaxloss._jax.borrow.borrow_derivative",
         "jaxloss._jax.origin.INLINE",

@@ -89,7 +89,7 @@ class Packing(NamedTuple):
 
 
 def pack(rows: Rows, plan: Plan, shapes: Sequence[tuple[Any, int]], *, only_live: bool) -> Packing:
-    """Packs the plan's tokens, as far as there is room in chunks of these `shapes`.
+    """Packs the plan's tokens into chunks of these `shapes`.
 
     A token's rank depends on neither, so passes with different chunks agree on which are theirs.
     """
@@ -102,7 +102,7 @@ def pack(rows: Rows, plan: Plan, shapes: Sequence[tuple[Any, int]], *, only_live
     if only_live and rows.live is not None:
         counts &= rows.live[:, 0] & (rank >= 0)
         rank = _numbered(counts)
-    counts &= (rank >= 0) & (rank < capacity)
+    counts &= (rank >= 0) & (rank < sum(plan.parts))  # The chunks may have room for more.
     rank = keep(counts, rank, capacity)
     held = (tokens + position).at[rank].set(jnp.arange(tokens, dtype=jnp.int32), mode="drop")
     return Packing(held, rank, counts.sum(dtype=jnp.int32), shapes)

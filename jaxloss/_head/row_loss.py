@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxloss._backends.planner import Footprint, Purpose
 from jaxloss._backends.report import report
+from jaxloss._checks import MOSAIC_GPU, cannot_run
 from jaxloss._head import schedules
 from jaxloss._head.call import Settings, Shard, run_head, run_in_place
 from jaxloss._head.chunk_map import over_chunks
@@ -55,28 +56,32 @@ def run_row_loss(
     options, plain = inputs.options, None
     settings = dataclasses.replace(settings, footprint=_footprint(traced.jaxpr))
     try:
-        plain = (
-            None if options.implementation == "autodiff" else restate(traced.jaxpr, options.classes)
-        )
+        if options.implementation != "autodiff":
+            plain = restate(traced.jaxpr, options.classes)
     except NotPlainError as error:
+        if options.implementation == MOSAIC_GPU:
+            raise cannot_run(f"takes no row_loss that holds {error}") from None
         report(f"row_loss cannot run inside the head's loop, since it holds {error}")
     if plain is None:
-        footprint = settings.footprint.differentiated()
-        settings = dataclasses.replace(settings, placement=None, footprint=footprint, is_lean=True)
-        # Such a rule must see the cotangent of all tokens at once, or chunks would change it.
-        at_once = options.implementation == "autodiff" or has_rule_on_constants(traced.jaxpr)
-        inputs = inputs._replace(
-            options=options.replace(implementation="autodiff" if at_once else "xla")
-        )
-        (each, aux), total = run_in_place(
-            functools.partial(_in_a_map, function), head, inputs, settings
-        )
+        (each, aux), total = _run_in_a_map(function, traced.jaxpr, head, inputs, settings)
     else:
         widths = tuple(x.size for x in traced.in_avals[1:])
         constants = tuple(map(without_reductions, traced.consts))
         inputs = inputs._replace(options=options.replace(constants=constants))
         (each, aux), total = run_head(_InTheLoop(plain, widths), head, inputs, settings)
     return total if each is None else each, aux
+
+
+def _run_in_a_map(
+    function: _Callable, jaxpr: Any, head: Head, inputs: Inputs, settings: Settings
+) -> tuple[Arrays, Arrays]:
+    footprint, options = settings.footprint.differentiated(), inputs.options
+    settings = dataclasses.replace(settings, placement=None, footprint=footprint, is_lean=True)
+    # Such a rule must see the cotangent of all tokens at once, or chunks would change it.
+    at_once = options.implementation == "autodiff" or has_rule_on_constants(jaxpr)
+    options = options.replace(implementation="autodiff" if at_once else "xla")
+    on_shard = functools.partial(_in_a_map, function)
+    return run_in_place(on_shard, head, inputs._replace(options=options), settings)
 
 
 def _footprint(jaxpr: Any) -> Footprint:

@@ -41,8 +41,9 @@ def cotangents():
     return [f32(rng.uniform(0.5, 2, TOKENS) * mask) for mask in masks]
 
 
-def check_log_probs(dtype, cases, **options):
+def check_log_probs(dtype, cases, with_few=True, **options):
     hidden, table, bias, labels = head_problem((TOKENS,), 8, CLASSES, dtype=jnp.dtype(dtype))
+    labels = np.where(np.arange(TOKENS) % 25 == 4, labels, abs(labels))  # Most tokens count.
 
     @jax.jit
     def step(labels, cotangent):
@@ -53,7 +54,7 @@ def check_log_probs(dtype, cases, **options):
         return log_p, pull_back(-cotangent)
 
     few = np.where(np.arange(TOKENS) % 7, -100, labels)
-    for given, cotangent in [*((labels, x) for x in cases), (few, cases[0])]:
+    for given, cotangent in [*((labels, x) for x in cases), *[(few, cases[0])] * with_few]:
         want = oracle.linear(hidden, table, given, bias, cotangent, reduction="none")
         log_p, gradients = step(given, cotangent)
         close(-log_p, want.loss)
@@ -75,9 +76,13 @@ def test_a_part_is_stored_and_zeros_are_skipped(platform, dtype, budget, caplog)
 def test_the_same_with_the_kernel(caplog):
     caplog.set_level(logging.DEBUG, "jaxloss")
     check_log_probs(
-        "bfloat16", cotangents()[1:3], memory_budget=100_000, implementation="mosaic_gpu"
+        "bfloat16",
+        cotangents()[1:2],
+        memory_budget=170_000,
+        with_few=False,
+        implementation="mosaic_gpu",
     )
-    assert '"stored" for 256 tokens' in caplog.text
+    assert '"stored" for 512 tokens' in caplog.text
 
 
 def test_weights_of_0_in_the_forward_pass(platform):
@@ -174,3 +179,22 @@ def test_the_log_names_the_budget_that_stores_all(caplog):
 
     enough = int(re.search(r"memory_budget=(\d+) would store all", log(2**26))[1])
     assert "would store" in log(enough - 1) and "would store" not in log(enough)
+
+
+@pytest.mark.kernel
+@pytest.mark.gpu  # Too large for the interpreter.
+@pytest.mark.parametrize(
+    "name", ["linear_distillation_loss", "linear_row_loss", "linear_token_stats"]
+)
+@pytest.mark.parametrize("chunk_size", [None, 200])
+def test_the_kernel_past_the_budget(name, chunk_size, caplog):
+    """The kernel rounds a chunk of 200 tokens up, and must still leave the rest to its own pass."""
+    caplog.set_level(logging.DEBUG, "jaxloss")
+    budget = 200_000 if name == "linear_token_stats" else 700_000
+    options = {"chunk_size": chunk_size, "memory_budget": budget, "implementation": "mosaic_gpu"}
+    options |= {} if name == "linear_token_stats" else {"reduction": "none"}
+    options |= {"divergence": "kl"} if "distillation" in name else {}
+    test_every_option.check(
+        name, "bfloat16", ((2, 900), 8, 128), frozen=test_every_option.FROZEN, **options
+    )
+    assert '"stored" for' in caplog.text

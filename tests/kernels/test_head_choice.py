@@ -75,10 +75,11 @@ def test_what_the_kernel_writes(dtype, options, expected):
 
 
 @pytest.mark.parametrize("schedule", ["stored", "fast", "lean"])
-def test_the_host_never_waits_for_a_count(schedule):
+def test_the_host_waits_only_to_check_a_guess(schedule):
     """On a GPU it waits for a `cond`, and for a loop that is not a `scan`."""
     jaxpr = jax.make_jaxpr(step(schedule=schedule, chunk_size=256, **KERNEL))(*types())
-    assert "jaxloss_kernel" in str(jaxpr) and not re.search(r"\b(while|cond)\[", str(jaxpr))
+    waits = re.findall(r"\b(while|cond)\[", str(jaxpr))
+    assert "jaxloss_kernel" in str(jaxpr) and waits == ["while"] * (schedule != "lean")
 
 
 def test_distillation_leaves_no_matmul_to_xla():

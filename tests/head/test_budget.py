@@ -190,7 +190,7 @@ def test_the_log_names_the_budget_that_stores_all(caplog):
 def test_the_kernel_past_the_budget(name, chunk_size, caplog):
     """The kernel rounds a chunk of 200 tokens up, and must still leave the rest to its own pass."""
     caplog.set_level(logging.DEBUG, "jaxloss")
-    budget = 200_000 if name == "linear_token_stats" else 700_000
+    budget = 200_000 if name == "linear_token_stats" else 600_000
     options = {"chunk_size": chunk_size, "memory_budget": budget, "implementation": "mosaic_gpu"}
     options |= {} if name == "linear_token_stats" else {"reduction": "none"}
     options |= {"divergence": "kl"} if "distillation" in name else {}

@@ -17,6 +17,7 @@ from jaxloss._backends.planner import (
     Sizes,
     even_size,
 )
+from jaxloss._checks import at_most
 from jaxloss._math import scaled_exp
 
 _MOST_PARTS = 6  # Each part of "stored" is a copy of the step in the program.
@@ -95,8 +96,13 @@ class XlaPlanner(Planner):
     def _stored_parts(self) -> tuple[int, ...]:
         """Each part is one chunk. As the room runs out, they are halved to hold fewer logits."""
         tokens, usual = self._most, self._usual_rows()
-        if self._at_once or self._copies:
-            return (tokens,) if self._at_once else super()._stored_parts()
+        if self._at_once:
+            return (tokens,)
+        if self._copies:
+            sizes, (rows,) = self.sizes, super()._stored_parts()
+            # The strips of "lean" fit a CPU's caches, which outweighs a small stored share.
+            is_free = not (sizes.budget or sizes.schedule or sizes.whole_rows)
+            return () if is_free and 3 * at_most(rows) < tokens else (rows,)
         fitting = tokens if self._stores_all else int(self._budget / (self._kept * self._classes))
         size = max(usual, _share(min(fitting, tokens), _MOST_PARTS - 2))
         least, parts = min(self.hardware.shortest, usual), list[int]()

@@ -19,6 +19,7 @@ from matplotlib.figure import Figure  # noqa: E402
 _KINDS = {
     "calls": "calls of training code",
     "post-training": "post-training",
+    "edges": "edges of the head",
     "wide": "class indices, wide rows",
     "alone": "the same, no gradient",
     "few": "class indices, few classes",

@@ -155,7 +155,7 @@ def test_the_cluster_report(monkeypatch, capsys):
     """On CPU devices, which sum in float32. A ring sends 7/8 of the gradient twice."""
     monkeypatch.setattr(cluster, "devices", lambda card, count: jax.devices("cpu")[:count])
     monkeypatch.setattr(cluster, "HEADS", {"small": (256, 4096)})
-    monkeypatch.setattr(cluster, "_LENGTH", 16)
+    monkeypatch.setattr(cluster, "_LENGTH", 256)
     cluster.main(["--only", "^8 x H100 . small . data$"])
     row = r"^\| 8 x H100 \| small \| data \| no( \| \d+){3} \| 7 \| 7 \| \d \|$"
     assert re.search(row, capsys.readouterr().out, re.MULTILINE)

@@ -58,9 +58,9 @@ class Packing(NamedTuple):
         """
         capacity, tokens = len(self.tokens), len(self.rows)
         alive, row = take_rows(self.tokens, live[:, 0]), jnp.arange(capacity, dtype=jnp.int32)
-        ends = list(itertools.accumulate(size for n, size in self.shapes for _ in range(n)))
-        ends_array = jnp.array(ends, jnp.int32)
-        limit = keep(ends_array >= alive.sum(dtype=jnp.int32), ends_array, capacity).min()
+        count, limit = jnp.maximum(alive.sum(dtype=jnp.int32), 1), jnp.zeros((), jnp.int32)
+        for (start, stop), (_, size) in zip(self._spans(), self.shapes, strict=True):
+            limit += (-((start - count) // size) * size).clip(0, stop - start)  # In whole chunks.
         batch = max(min(size for _, size in self.shapes) // 4, 1)
         sources, count = positions(alive & (row >= limit), batch)
         targets = positions(~alive, batch)[0]

@@ -376,12 +376,13 @@ def _fast_backward(
     def by_class(x: Array, axis: int) -> Array:
         return x * (for_classes if axis else for_classes.T)
 
-    scaled = map_tile(
-        gradient,
-        by_token=lambda x: x * keep(row_mask, factor),
-        by_class=by_class,
-        shared=lambda x: x * factor,
-    )
+    with jax.numpy_dtype_promotion("standard"):  # A row loss's arguments have types of their own.
+        scaled = map_tile(
+            gradient,
+            by_token=lambda x: x * keep(row_mask, factor),
+            by_class=by_class,
+            shared=lambda x: x * factor,
+        )
     d_weight, axis = gradient.head.weight, gradient.head.matmuls.class_axis
     # A cast would fuse with the scaling, but a collective needs the product in memory. XLA writes
     # that over the result of a loop only in another loop.

@@ -67,7 +67,8 @@ def canonicalise(
     rows = rows._replace(arguments=tuple(arguments), temperature=temperature, slots=slots)
 
     def flattened(x: Array) -> Array:
-        if x.shape[:-1] == (batch := inputs.values.shape[:-1]):
+        batch = inputs.values.shape[:-1]
+        if x.shape[:-1] == batch and x.ndim > len(batch):
             return x  # Its last axis may stay split, as the classes are.
         x = place(x, layout, mesh).reshape(
             (*x.shape[: len(batch)], math.prod(x.shape[len(batch) :]))

@@ -181,6 +181,11 @@ def test_an_export_with_a_symbolic_batch():
     jax.tree.map(near, exported.call(*arrays), step(*arrays))
 
 
+def test_a_single_token():
+    got = jaxloss.linear_row_loss(jnp.take, HIDDEN[0, 0], TABLE, 3)
+    near(got, HIDDEN[0, 0] @ TABLE[3])
+
+
 def test_the_function_sees_the_final_logits():
     options = {"softcap": 2.0, "temperature": 0.5, "num_classes": 9, "reduction": "none"}
     _, got = jaxloss.linear_row_loss(lambda z: (0, list(z)), HIDDEN, TABLE, has_aux=True, **options)

@@ -193,10 +193,6 @@ class Head:
         for key in by_token:
             floats[key] = np.float32(rng.uniform(0.5, 3, self.batch))
             garbage[key] = checks.junk(rng, dropped, self.batch)
-        if self.name == "linear_row_loss" and "temperature" not in self.traced:
-            # With no gradient beside the head's, the back end forms that of the logits.
-            others |= {key: floats.pop(key) for key in ("factor", "advantages")}
-            del garbage["advantages"]
         size = 1.0
         if "beta" in self.traced:
             floats["beta"] = beta = np.float32([0.5, 1e-8, 0.1, 0.9, 1e-8, 1e-4, 1e-8][seed % 7])
@@ -205,6 +201,10 @@ class Head:
                 size = min(max(10 * float(beta), 1e-3 * self.x64), 1)
         if self.x64:
             floats = {key: value.astype(float) for key, value in floats.items()}
+        if self.name == "linear_row_loss" and "temperature" not in self.traced:
+            # With no gradient beside the head's, the back end forms that of the logits.
+            others |= {key: floats.pop(key) for key in ("factor", "advantages")}
+            del garbage["advantages"]
         several = (self.slots,) * (self.name in ("linear_log_probs_at", "linear_top_k"))
         shape = (len(self.results), *self.batch * self.by_token, *several)
         cotangents = np.float32(rng.normal(size=shape))

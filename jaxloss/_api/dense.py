@@ -78,7 +78,7 @@ def cross_entropy(
             integer or boolean and need not sum to 1. A row of zeros is ignored.
         axis: The class axis.
         ignore_index: Rows with this label have loss, share and gradient 0, whatever they hold.
-            It may be a real class. None turns it off.
+            It may be a real class. None turns it off. It does not apply to soft labels.
         mask: Rows where it is False or 0 are ignored, like rows labelled `ignore_index`. It
             broadcasts to the batch shape. A floating mask must hold only 0 and 1.
         class_mask: False or 0 for the classes that a row does not have, such as illegal actions
@@ -88,14 +88,15 @@ def cross_entropy(
             class or no label is ignored. For an additive mask of 0 and -inf, pass `additive == 0`.
             Under `vocab_axis_name` it covers this shard's classes.
         weights: A factor for each row. Broadcasts to the batch shape. If any is negative, as
-            advantages are, a mean needs `normalizer`.
+            advantages are, a mean needs `normalizer`. A weight of 0 does not ignore a row, so a NaN
+            there still reaches the loss.
         class_weights: A factor for each class, `[C]`, with the same rule for negative ones. Under
             `vocab_axis_name`, either all of them or this shard's.
         label_smoothing: In `[0, 1]`. May be traced.
         softcap: A positive bound on the logits, or 0 or None for no cap. Static. A logit of -inf
             stays -inf.
         temperature: A positive divisor of the logits. May be traced.
-        z_loss: The factor of the squared log-normaliser. May be traced.
+        z_loss: The factor of the squared log-normaliser, which must not be negative. May be traced.
         num_classes: The number of real classes on a padded class axis. Later columns get no
             probability, smoothing or gradient, whatever they hold.
         reduction: `"mean"`, `"sum"` or `"none"`. A mean with denominator 0 is the sum.

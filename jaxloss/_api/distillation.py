@@ -176,6 +176,9 @@ def linear_top_k_distillation_loss(
         "renormalize"  sum(p / P * log((p / P) / (q / Q)))
         "zero"         sum(p / P * log((p / P) / q))
 
+    The first is a lower bound of the full KL. The second teaches only the ratios between the K
+    classes, and the third teaches the student to put all its mass on them.
+
     Args:
         hidden: The student's, `[..., H]`.
         weight: The student's, `[H, V]` or `[V, H]`.
@@ -187,9 +190,21 @@ def linear_top_k_distillation_loss(
         divergence: As in `linear_distillation_loss`, between those outcomes.
         beta: Likewise.
         ignore_index: Marks an empty slot of `teacher_ids`. A token with no other is ignored.
-        temperature: Applies to the student alone, as do `softcap` and `num_classes`.
+        temperature: Applies to the student alone, as do `softcap` and `num_classes`. To soften the
+            teacher too, also pass it to `linear_top_k`.
 
     The other arguments and the result are those of `linear_cross_entropy`.
+
+    With `"bucket"`, `1 - Q` is summed from the other classes and keeps its digits at any size, but
+    rounding limits `1 - P`:
+
+    - Store `teacher_log_probs` in float32. In bfloat16, `1 - P` is uncertain by about 1e-3, which
+      changes a reverse KL considerably and the other divergences little.
+    - A `P` from 1 to 1.05 counts as 1, and `p` is divided by it. A larger one is bad input.
+    - A reverse KL would be infinite at `P = 1`. So for it alone, the teacher gets the excess
+      `P - 1` on the other classes, or at least 6e-8 in float32.
+    - If the student has banned all other classes, by -inf or by a fill such as -1e9, a `1 - P`
+      within rounding error of 0 counts as 0.
 
     Examples:
         >>> import jaxloss

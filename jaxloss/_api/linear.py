@@ -89,15 +89,20 @@ def linear_cross_entropy(
             not shifted: each belongs to the hidden state at its own position.
         bias: `[V]`.
         adapter: `(a, b)`, with `a` `[H, r]` and `b` `[r, V]` whatever the weight's layout, adds
-            `hidden @ a @ b` to the logits (LoRA). Put any scale on `a`.
+            `hidden @ a @ b` to the logits (LoRA). Put any scale on `a`. Both are rounded to the
+            matmuls' type, and `hidden @ a` is not, except on a TPU at the default `precision`.
         layout: `"hv"` for a Dense kernel, `"vh"` for an embedding table. Needed only if
             `weight` is square.
         chunk_size: The tokens in a chunk on each device. None chooses it from the sizes. With
-            one given and no `memory_budget`, the default schedule holds one such chunk.
+            one given and no `memory_budget`, the default schedule holds one such chunk. With
+            neither, `"stored"` and `"fast"` keep at least 128 tokens in a chunk. With the kernel,
+            `"stored"` needs no chunks, and a pass without gradients takes up to 32768 tokens.
         memory_budget: The bytes of logits, in any form, that the call may hold on each device. None
             is 2.5 GiB on an accelerator and 128 MiB on a CPU. Beside it, the call holds arrays of
             the size of `hidden`, a float32 gradient of `weight`, and any cast or padded copy of
-            that. A `schedule` or a `chunk_size` wins over it.
+            that. The bound is on this total, so logits may use that gradient's memory before it
+            exists. A `schedule` or a `chunk_size` wins over it. If it is too small for one tile, a
+            `ValueError` names the least.
         schedule: `"stored"` keeps one half-precision matrix of tokens x classes for the backward
             pass: three matmuls, for any cotangent. `"fast"` forms the gradients in the forward
             pass: three matmuls and a chunk's memory, for a sum or a mean only. `"lean"` forms the
@@ -114,10 +119,14 @@ def linear_cross_entropy(
             is float32, and bfloat16 sends half the bytes.
         mesh: The mesh of global arrays. None takes that of `jax.set_mesh` or of the arrays, unless
             an enclosing `shard_map` binds the axis names.
-        vocab_axis_name: The mesh axes that split the classes of `weight`.
+        vocab_axis_name: The mesh axes that split the classes of `weight`. With None, an Auto axis
+            takes the classes only if they divide into shards of at least 512. Among splits that are
+            about as good, a name like `tensor`, `model`, `tp` or `vocab` decides.
         batch_axis_name: The mesh axes that split the tokens, or a `PartitionSpec` that also says
-            which dimension each splits. Over an axis in both arguments, devices exchange the hidden
-            states or the weight, whichever is smaller. `()` leaves the Auto axes to a `vmap`.
+            which dimension each splits. Without one, an Auto axis goes to the first dimension that
+            it divides, or one is padded; a name like `context` or `sequence` tries the second
+            dimension first. Over an axis in both arguments, devices exchange the hidden states or
+            the weight, whichever is smaller. `()` leaves the Auto axes to a `vmap`.
         implementation: `"xla"` is portable. `"mosaic_gpu"` forms the logits in a kernel for Hopper
             GPUs, from bfloat16 or float16 hidden states. None picks the faster of the two.
             `"autodiff"` has no custom rule and holds all the logits in float32; it

@@ -88,7 +88,8 @@ def linear_row_loss(
     Args:
         row_loss: `row_loss(logits, *args)` returns the loss of one token. It is called under
             `jax.vmap` on that token's final logits, `[num_classes]` in float32, after any soft-cap
-            and temperature. It may close over arrays, and traced ones get their gradients.
+            and temperature. It may close over arrays, and traced ones get their gradients. A
+            product with such a weight becomes one matmul for each chunk.
         hidden: `[..., H]`.
         weight: `[H, V]` or `[V, H]`.
         *token_args: Arrays whose leading dimensions are those of the batch, or 1 to broadcast. The
@@ -99,6 +100,18 @@ def linear_row_loss(
             here, so for an `ignore_index` pass `mask=labels != -100`.
 
     The other arguments are those of `linear_cross_entropy`.
+
+    The chunk's size comes from an estimate of what the function holds. If that falls short, lower
+    `memory_budget`. Beside the budget, a token argument takes a temporary of its own size if it has
+    a gradient or has to be resharded. If a `custom_vjp` in the function reads only what it closes
+    over, the function runs on all the logits at once.
+
+    Where the classes are split, devices exchange a chunk's logits, and any token argument with a
+    value for each class, so that each has whole rows. That is more traffic than gathering the
+    weight, so an Auto axis splits the classes only if you name it. Each device gets all that the
+    function closes over. Under Explicit axes such an array keeps its sharding while the function is
+    traced, so replicate one that JAX could not index or contract as it lies. Explicit axes split
+    none of the work of a function that takes four matmuls.
 
     Returns:
         The loss, or with `has_aux`, `(loss, aux)`. Each leaf of that has the batch shape, is 0 at

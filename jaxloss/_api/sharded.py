@@ -111,10 +111,13 @@ def sharded_cross_entropy(
         batch_axis_name: The mesh axis or axes that split the leading batch dimension. None
             takes them from the type of `logits` where that shows them, else uses the mesh's
             other Auto axis if there is just one and it divides. Over unnamed Auto axes the
-            rows stay as they lie, so pass `()` if such an axis splits a later dimension.
+            rows stay as they lie, so pass `()` if such an axis splits a later dimension. Names
+            cannot be checked against Auto axes, and logits that lie otherwise are exchanged between
+            devices to match. Under Explicit axes the logits never move.
         return_softmax: Whether to return the softmax too, split by class if the count divides.
 
-    The other arguments are those of `cross_entropy`.
+    The other arguments are those of `cross_entropy`. `implementation="autodiff"` opens no
+    `shard_map`, so logits that are not split yet stay unsplit.
 
     Returns:
         The loss, followed in a tuple by the softmax and the metrics if they were asked for.

@@ -128,6 +128,17 @@ def linear_token_loss(
     The other arguments and the result are those of `linear_cross_entropy`, which is the case
     `token_loss=lambda log_prob: -log_prob`.
 
+    In place of an ignored token, the function sees the values of one that counts, so that its own
+    cannot spoil a gradient. If none counts, it sees a `log_prob` of -1 and arguments of 1. A
+    function that passes a token's values to a collective sees a `log_prob` of 0 instead, and the
+    arguments as you gave them. Eager calls whose functions trace to the same plain operations share
+    a compiled program.
+
+    After the head, each device applies the function to all tokens that Explicit axes split, unless
+    it is plain and has no table. Under a `vmap` over an Explicit axis, JAX cannot look up a table
+    in it, as `jnp.interp` does. Inside a `shard_map`, JAX raises on a `lax.cond` whose branch
+    closes over an array that the devices share; use `jnp.where`.
+
     Examples:
         >>> import jaxloss
         >>> def reinforce(log_prob, advantage):

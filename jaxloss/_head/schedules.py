@@ -5,6 +5,10 @@ and "lean" compute them in the backward pass, for any cotangent: the first from 
 pass kept, and the second from logits that it forms again. So does "stored" for the *rest*, the
 tokens that its budget has no room for. `at_once` uses one tile and autodiff.
 
+The scaling of "fast" fuses into an optimiser's update. Folding it into the last chunk's matmul
+would hold the chunk, the float32 sum and the rounded result together. In XLA both passes of "lean"
+use the same tiles, so that the logits are rounded alike; the kernel does that in any tile.
+
 A token is *live* unless its cotangent is exactly 0. The gradients' matmuls may skip all others.
 
 What a back end computes borrows its own derivative from the same pass `ByDefinition`, which runs

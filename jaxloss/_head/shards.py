@@ -4,6 +4,9 @@ An operand that shards share is gathered in the matmuls' type, and its gradient 
 `reduce_dtype`. But JAX gives a gradient the type of its operand. So such an operand is *widened*
 again after the gather. XLA cancels that against the cast before the matmuls, so no wide copy is
 made.
+
+Under Auto axes the compiler makes the reduce-scatter of the weight's gradient from an all-reduce
+and a slice. It does so on a GPU, if the gradient goes on to be split as the weight is.
 """
 
 import dataclasses

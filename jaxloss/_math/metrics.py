@@ -1,4 +1,4 @@
-"""The `Metrics` pytree."""
+"""The `Metrics` pytree. Old pickles name this module, so it must stay importable."""
 
 import dataclasses
 
@@ -15,6 +15,7 @@ class Metrics:
     """Sums over the rows of one or more batches. They carry no gradient.
 
     `a + b` and `sum([a, b])` merge steps, so that a mean over an epoch weighs every row alike.
+    The sums are float32, so they count exactly only up to 2**24.
 
     Attributes:
         loss_sum: The summed loss, with smoothing and z-loss.
@@ -23,8 +24,8 @@ class Metrics:
             A mean divides by it unless `normalizer` is given.
         correct: The total weight of rows whose top class is the label's. Ties go to the
             lowest index, in the input and in soft labels.
-        invalid: The number of rows whose label is out of range and not ignored, or whose
-            floating mask is neither 0 nor 1.
+        invalid: The number of rows with bad input: a label that is out of range or outside
+            `class_mask`, a mask that is neither 0 nor 1, or a negative weight in a mean.
 
     Examples:
         >>> import jaxloss

@@ -36,7 +36,8 @@ class CrossEntropyHead(Head, nnx.Module):
             promotes the hidden states and the parameters, as Flax does. Logits, sums and the loss
             are at least float32.
         param_dtype: The type of the parameters.
-        precision: That of the matmuls. It does not widen `dtype`.
+        precision: That of the matmuls. It does not widen `dtype`, so with bfloat16 the kernel is
+            rounded even at `"highest"`. Its gradient is summed in float32.
         kernel_init: As in `nnx.Linear`, with or without `nnx.with_partitioning`.
         bias_init: Likewise.
         kernel_metadata: As in `nnx.Linear`, for instance `{"out_sharding": (None, "model")}`.
@@ -46,6 +47,8 @@ class CrossEntropyHead(Head, nnx.Module):
         vocab_axis_name: The mesh axes that split the classes. None follows the annotation of the
             kernel or the table, except inside your own `shard_map`.
         dot_general: Replaces the matmul, as in `nnx.Linear`. The head then holds all its logits.
+            It checks its arguments as a fused head does. A head that must call a tied module's own
+            `attend` refuses this and the next two, which `attend` does not take.
         promote_dtype: As in `nnx.Linear`, and called as there. The head stays fused.
         preferred_element_type: As in `nnx.Linear`: the type that the product is rounded to. The
             bias is then rounded to `dtype`, and their sum is at least float32.

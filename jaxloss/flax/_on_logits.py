@@ -2,6 +2,9 @@
 
 The function itself has checked their arguments. So they hand on a value for each token, which
 draws no second warning, and need only keep its NaN for bad values that are traced.
+
+For the few things that only the fused functions offer, they call those on a trivial head, which
+spares the head's driver a path for foreign logits.
 """
 
 import functools

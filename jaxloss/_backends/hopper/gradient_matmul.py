@@ -3,7 +3,8 @@
 cuBLAS is as fast, but the host must know its sizes. To skip ignored tokens with it, the host would
 have to wait for their count, and the weight's gradient would have to be added up from chunks in a
 float32 buffer. This kernel reads a list of the blocks of rows that have a gradient, on the device.
-See `pipeline` for its structure.
+It also adds to the weight's gradient in place, and needs no tuning when it is compiled. See
+`pipeline` for its structure.
 """
 
 import dataclasses

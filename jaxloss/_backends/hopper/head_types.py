@@ -14,6 +14,10 @@ LINE = 64  # The bfloat16 entries in the 128 bytes that the tensor cores and the
 ALIGNMENTS = (1, 8), (8, LINE)
 
 # What the kernel writes for each logit. But for `NO_STATISTICS`, it also returns the statistics.
+# - "sums" is nothing, for a forward pass without gradients.
+# - "exponentials" serve "stored" and "fast", and "half_logits" do where `scaled_exp` cannot.
+# - "logits" serve distillation and the top `k`, and "only_logits" several ids and a row loss.
+# - "gradient" is for the backward pass of "lean", at the shift of the forward pass.
 Writes: TypeAlias = Literal[
     "sums", "exponentials", "logits", "half_logits", "only_logits", "gradient"
 ]

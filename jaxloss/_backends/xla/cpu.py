@@ -4,6 +4,8 @@ XLA hands a reduction to the YNNPACK library, and first writes its operand to me
 exponentials of float32 logits that is free: they go into the gradient's buffer, and the gradient
 scales them in place. Any other sum would hold a temporary of the logits' size. So in a `large`
 block its terms are first added up across a few slabs of classes, in the loop that computes them.
+In half precision or without a gradient there is no such buffer, and the exponentials take one of
+their own.
 
 No loop over the logits selects by the row mask, as that keeps LLVM from vectorising short rows.
 Ignored rows are computed like all others, and their results are dropped.

@@ -4,6 +4,9 @@ The class axis is cut into a few slabs, and a thread handles the entries at one 
 them. Those form a tiny block, which is summed in registers with its own maximum as the shift, and
 one `lax.reduce` merges such blocks. Merging single entries would be bound by arithmetic. A short
 class axis gets one slab for each class and no reduction at all.
+
+Shifting by the label's logit would also take one read, but needs a `lax.cond` for overflow, which
+one bad row triggers for the whole batch and `vmap` turns into both branches.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
-"""The recipes of `docs/head_recipes.md` give what their formulas on whole logits give."""
+"""The recipes of `docs/post_training.md` and `docs/head_recipes.md` give what their formulas do."""
 
 import functools
-import types
+import io
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,13 @@ import numpy as np
 import optax
 import pytest
 
+import jaxloss
 from tests.helpers import cpu_mesh, f32, head_problem, near
-from tests.test_docs import EXAMPLES
+from tests.test_docs import EXAMPLES, defined_by
 
 pytestmark = pytest.mark.slow
 
-recipes = types.ModuleType("recipes")
-exec(EXAMPLES["head_recipes"], vars(recipes))
+tuning, recipes = (defined_by(EXAMPLES[page]) for page in ("post_training", "head_recipes"))
 
 V, rng = 40, np.random.default_rng(0)
 H, TABLE, LOG_Q, LABELS = head_problem((4, 6), 8, V)
@@ -23,7 +23,9 @@ W, TOKENS, KEPT = TABLE.T, abs(LABELS) % V, LABELS >= 0
 TEACHER_H, TEACHER_TABLE = head_problem((4, 6), 5, V, seed=1)[:2]
 TEACHER = TEACHER_H @ TEACHER_TABLE.T
 ADVANTAGES = f32([1, -1, 0.5, 0])
+COMPLETION = np.arange(6) < np.array([[6], [2], [4], [3]])  # Unequal, so that the averages differ.
 nll = optax.softmax_cross_entropy_with_integer_labels
+OLD, REFERENCE = (-nll(scale * H @ W, TOKENS) for scale in (0.6, 0.5))
 
 
 @pytest.fixture(autouse=True)
@@ -52,8 +54,31 @@ def test_hard_and_soft_distillation():
         hard, agrees = nll(z, TOKENS), z.argmax(-1) == TEACHER.argmax(-1)
         return [x.mean(where=KEPT) for x in (hard / 2 + 2 * kl, agrees, hard, kl)]
 
-    check(recipes.from_a_head, formula, LABELS, TEACHER_H, TEACHER_TABLE.T)
-    check(lambda *xs: recipes.from_stored_logits(*xs)[0], lambda z: formula(z)[0], LABELS, TEACHER)
+    def from_stored_logits(h, w, *arguments):
+        options = {"mask": KEPT, "has_aux": True}
+        return jaxloss.linear_row_loss(tuning.hard_and_soft, h, w, *arguments, **options)[0]
+
+    check(tuning.from_a_head, formula, LABELS, TEACHER_H, TEACHER_TABLE.T)
+    check(from_stored_logits, lambda z: formula(z)[0], LABELS, TEACHER)
+
+
+@pytest.mark.every_jax
+def test_a_stored_teacher():
+    teacher = TEACHER_H, TEACHER_TABLE.T
+    file = io.BytesIO()
+    np.savez(file, *tuning.store_teacher(*teacher, KEPT))
+    file.seek(0)
+    stored = list(np.load(file).values())
+
+    def over_nine_outcomes(z):
+        ids = jax.lax.top_k(TEACHER, 8)[1]
+        q, p = (jnp.take_along_axis(jax.nn.softmax(x), ids, -1) for x in (z, TEACHER))
+        q, p = (jnp.append(x, 1 - x.sum(-1, keepdims=True), -1) for x in (q, p))
+        return (p * jnp.log(p / q)).sum(-1).mean(where=KEPT)
+
+    check(tuning.from_top_classes, over_nine_outcomes, *stored)
+    full = jaxloss.linear_distillation_loss(H, W, *teacher, mask=KEPT)
+    assert tuning.from_top_classes(H, W, *stored) < full
 
 
 def test_reverse_kl_on_the_students_top_classes():
@@ -63,25 +88,100 @@ def test_reverse_kl_on_the_students_top_classes():
         q, p = (jnp.append(x, 1 - x.sum(-1, keepdims=True), -1) for x in (q, p))
         return (q * jnp.log(q / p)).sum(-1).mean()
 
-    check(recipes.on_policy, formula, TEACHER_H, TEACHER_TABLE.T)
+    check(tuning.on_policy, formula, TEACHER_H, TEACHER_TABLE.T)
 
 
-def test_gspo_and_grpo():
-    old, advantage = -nll(0.9 * H @ W, TOKENS), ADVANTAGES[:, None]
+@pytest.mark.every_jax
+def test_packed_sequences():
+    segments = np.array([[1, 1, 1, 2, 2, 2], [1, 1, 1, 1, 0, 0], [1, 1, 2, 2, 2, 0], [1] * 6])
+    is_prompt = np.array([[1, 0, 0, 1, 1, 0], [1, 1, 0, 0, 0, 0], [0] * 6, [1, 1, 1, 0, 0, 0]])
+    counts = np.array([[1, 1, 0, 0, 1], [0, 1, 1, 0, 0], [1, 0, 1, 1, 0], [0, 0, 1, 1, 1]])
 
-    def gspo(z):
-        ratio = jnp.exp(-nll(z, TOKENS) - old).prod(1, where=KEPT) ** (1 / KEPT.sum(1))
+    def formula(z):
+        return nll(z[:, :-1], TOKENS[:, 1:]).mean(where=counts == 1)
+
+    check(tuning.packed, formula, TOKENS, segments, is_prompt == 1)
+
+
+def ratios(z):
+    return jnp.exp(-nll(z, TOKENS) - OLD)
+
+
+def clipped(z, low, high):
+    advantage = ADVANTAGES[:, None]
+    return -jnp.minimum(ratios(z) * advantage, ratios(z).clip(low, high) * advantage)
+
+
+@pytest.mark.every_jax
+def test_grpo():
+    def formula(z):
+        gap, p = REFERENCE + nll(z, TOKENS), jax.nn.softmax(z)
+        loss = clipped(z, 0.8, 1.2) + 0.04 * (jnp.exp(gap) - gap - 1)
+        is_clipped = jnp.where(ADVANTAGES[:, None] < 0, ratios(z) < 0.8, ratios(z) > 1.2)
+        metrics = (x.mean(where=COMPLETION) for x in (is_clipped, -(p * jnp.log(p)).sum(-1)))
+        return loss.mean(1, where=COMPLETION).mean(), *metrics
+
+    assert 0 < formula(H @ W)[1] < 1
+    check(tuning.grpo, formula, TOKENS, COMPLETION, OLD, ADVANTAGES[:, None], REFERENCE)
+    assert jax.grad(tuning.dapo)(-1.0, -100.0, 1.0) == 0  # The ratio would overflow.
+
+
+@pytest.mark.every_jax
+def test_dapo_and_cispo():
+    def cispo(z):
+        importance = jax.lax.stop_gradient(ratios(z).clip(max=1.5))
+        return (importance * ADVANTAGES[:, None] * nll(z, TOKENS)).mean(where=COMPLETION)
+
+    assert (ratios(H @ W) > 1.5)[:3].any(where=COMPLETION[:3])
+    arguments = TOKENS, COMPLETION, OLD, ADVANTAGES[:, None]
+    check(tuning.policy_loss, lambda z: clipped(z, 0.8, 1.28).mean(where=COMPLETION), *arguments)
+    check(functools.partial(tuning.policy_loss, objective=tuning.cispo), cispo, *arguments)
+
+
+@pytest.mark.every_jax
+def test_dpo():
+    def formula(z):
+        gains = ((-nll(z, TOKENS) - REFERENCE) * COMPLETION).sum(1)
+        return jnp.log1p(jnp.exp(0.1 * (gains[2:] - gains[:2]))).mean()
+
+    check(tuning.dpo, formula, TOKENS, COMPLETION, REFERENCE)
+
+
+def test_gspo():
+    def formula(z):
+        ratio = ratios(z).prod(1, where=KEPT) ** (1 / KEPT.sum(1))
         return jnp.maximum(-ratio * ADVANTAGES, -ratio.clip(0.9997, 1.0004) * ADVANTAGES).mean()
 
-    def grpo(z):
-        ratio, p = jnp.exp(-nll(z, TOKENS) - old), jax.nn.softmax(z)
-        loss = jnp.maximum(-ratio * advantage, -ratio.clip(0.8, 1.2) * advantage)
-        clipped = jnp.where(advantage < 0, ratio < 0.8, ratio > 1.2)
-        return [x.mean(where=KEPT) for x in (loss, clipped, -(p * jnp.log(p)).sum(-1))]
+    check(tuning.gspo, formula, TOKENS, KEPT, OLD, ADVANTAGES)
 
-    assert 0 < grpo(H @ W)[1] < 1
-    check(recipes.gspo, gspo, TOKENS, KEPT, old, ADVANTAGES)
-    check(recipes.grpo, grpo, TOKENS, KEPT, old, ADVANTAGES)
+
+@pytest.mark.every_jax
+def test_greedy_match():
+    answers = (H @ W).argmax(-1)
+    answers[0, 2] = (answers[0, 2] + 1) % V
+    answers[1, 5] = (answers[1, 5] + 1) % V  # This mistake lies outside the mask.
+    assert recipes.is_greedy(H, W, answers, COMPLETION).tolist() == [False, True, True, True]
+
+
+@pytest.mark.every_jax
+def test_several_depths():
+    coefficients = f32([1, 0.3, 0.1])
+
+    def formula(z):
+        means = [nll(z[n - 1, :, :-n], TOKENS[:, n:]).mean() for n in (1, 2, 3)]
+        return jnp.stack(means) @ coefficients
+
+    stacked = head_problem((3, 4, 6), 8, V)[0]
+    check(recipes.depths, formula, TOKENS, coefficients, head=(stacked, W))
+
+
+@pytest.mark.every_jax
+def test_a_scale_before_the_cap():
+    def formula(z):
+        return nll(5 * jnp.tanh(3 * z / 5), TOKENS).mean()
+
+    check(recipes.scaled_then_capped, formula, TOKENS)
+    check(lambda h, w: jaxloss.linear_cross_entropy(3 * h, w, TOKENS, softcap=5.0), formula)
 
 
 def test_sampling_and_its_replay():
@@ -107,7 +207,7 @@ def test_matching_a_sampler():
     h, w = (jnp.asarray(x, jnp.bfloat16) for x in (4 * H, W))
     sampler = -nll((h @ w).astype(jnp.float32), TOKENS)
     near(recipes.as_the_sampler(h, w, TOKENS), sampler, 1e-6)
-    assert abs(recipes.jaxloss.linear_log_probs(h, w, TOKENS) - sampler).max() > 0.01
+    assert abs(jaxloss.linear_log_probs(h, w, TOKENS) - sampler).max() > 0.01
 
 
 def test_retrieval():

@@ -2,46 +2,19 @@
 
 import argparse
 import gc
-import importlib.metadata
 import json
 import os
-import platform
 import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 
-import jaxloss
 from bench.cases import SIZES, cases
 from bench.harness import measure, torch_device
+from bench.harness import versions as _versions
 from bench.report import FORMAT_VERSION, judge, markdown
-
-_PACKAGES = (
-    "jax",
-    "optax",
-    "torch",
-    "liger_kernel",
-    "quack_kernels",
-    "nvidia_cutlass_dsl",
-    "cut_cross_entropy",
-    "tokamax",
-    "torch_geometric",
-    "paddlepaddle",
-)
-
-
-def _versions() -> dict[str, str]:
-    found = {
-        name: next(iter(importlib.metadata.distributions(name=name)), None) for name in _PACKAGES
-    }
-    return {"jaxloss": jaxloss.__version__} | {n: d.version for n, d in found.items() if d}
-
-
-def _device() -> str:
-    if jax.default_backend() == "cpu":
-        return f"{platform.machine()} CPU, {os.cpu_count()} cores"
-    return jax.devices()[0].device_kind
+from jaxloss.check.machine import device_name as _device
 
 
 def _release_memory() -> None:

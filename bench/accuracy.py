@@ -13,6 +13,8 @@ import numpy as np
 
 import jaxloss
 from bench.harness import installed, torch_device
+from jaxloss.check import float64
+from jaxloss.check.machine import is_hopper
 from jaxloss.demo.text import default_text
 
 Problem: TypeAlias = tuple[np.ndarray, np.ndarray]
@@ -29,16 +31,6 @@ class Errors(NamedTuple):
     loss: float  # Relative, in float32.
     gradient: float  # Likewise.
     units: float  # In the last place of a bfloat16 gradient.
-
-
-def exact(logits: np.ndarray, labels: np.ndarray) -> Problem:
-    """In float64, with no sum in which a 1 would absorb the rest."""
-    x, rows = logits.astype(np.float64), np.arange(len(labels))
-    powers = np.exp(x - x[rows, labels][:, None])
-    powers[rows, labels] = 0
-    others = powers.sum(1)
-    powers[rows, labels] = -others
-    return np.log1p(others), powers / (1 + others[:, None])
 
 
 def drawn_rows(rows: int, widest: int) -> Iterator[tuple[str, Problem]]:
@@ -104,8 +96,9 @@ def in_torch(logits: np.ndarray, labels: np.ndarray) -> Problem:
 
 
 def contestants() -> dict[str, Contestant]:
-    hopper = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
-    routes = {"jaxloss": "mosaic_gpu", "jaxloss, xla": "xla"} if hopper else {"jaxloss": "xla"}
+    routes = {"jaxloss": "xla"}
+    if is_hopper():
+        routes = {"jaxloss": "mosaic_gpu", "jaxloss, xla": "xla"}
     found = {
         name: in_jax(functools.partial(jaxloss.cross_entropy, implementation=route))
         for name, route in routes.items()
@@ -124,9 +117,9 @@ def _worst(got: Any, want: np.ndarray, unit: np.ndarray) -> float:
 def measure(contestant: Contestant, logits: np.ndarray, labels: np.ndarray) -> Errors:
     """The reference sees the logits as they are after rounding."""
     single, half = logits.astype(np.float32), logits.astype(jnp.bfloat16)
-    pairs = zip(contestant(single, labels), exact(single, labels), strict=True)
+    pairs = zip(contestant(single, labels), float64.cross_entropy(single, labels), strict=True)
     loss, gradient = (_worst(got, want, abs(want)) for got, want in pairs)
-    want = exact(half, labels)[1]
+    want = float64.cross_entropy(half, labels)[1]
     unit = np.ldexp(float(jnp.finfo(jnp.bfloat16).eps), np.frexp(want)[1] - 1)
     return Errors(loss, gradient, _worst(contestant(half, labels)[1], want, unit))
 

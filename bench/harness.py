@@ -2,9 +2,6 @@
 
 import dataclasses
 import importlib.util
-import random
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,20 +9,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxloss.check import machine
+from jaxloss.check.timing import Runner, calls_per_round, time_in_turns
+from jaxloss.check.timing import jax_runner as jax_runner
+
 FLOOR = "floor"
 PORTABLE = "jaxloss, xla"
-_ROUND_SECONDS, _SUSTAINED_SECONDS = 0.05, 0.25
-
-
-@dataclasses.dataclass(frozen=True)
-class Runner:
-    """A contestant that is ready to run. `call` returns a value and its gradients."""
-
-    call: Callable[[], Any]
-    wait: Callable[[Any], Any]
-    to_jax: Callable[[Any], Any]
-    temporary_bytes: Callable[[], int | None]
-    compile_seconds: float | None = None  # From tracing to the end of XLA's work.
+_PACKAGES = (
+    "jax",
+    "optax",
+    "torch",
+    "liger_kernel",
+    "quack_kernels",
+    "nvidia_cutlass_dsl",
+    "cut_cross_entropy",
+    "tokamax",
+    "torch_geometric",
+    "paddlepaddle",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +34,7 @@ class Contest:
     """Contestants on the same inputs, each with the result that it must produce.
 
     The floor computes something else, so it expects None. `lenient` holds wider tolerances by name.
-    `sustained` is for work that takes a GPU to its power limit, where the clock depends on what ran
-    just before. Its rounds are longer, and each follows an untimed one by the same contestant.
+    `time_in_turns` explains `sustained`.
     """
 
     input_bytes: int
@@ -42,6 +42,10 @@ class Contest:
     entrants: dict[str, tuple[Callable[[], Runner], Any]]
     lenient: dict[str, float] = dataclasses.field(default_factory=dict)
     sustained: bool = False
+
+
+def versions() -> dict[str, str]:
+    return machine.versions(_PACKAGES)
 
 
 def installed(module: str) -> bool:
@@ -64,19 +68,6 @@ def to_torch(x: jax.Array) -> Any:
 
     tensor = torch.from_dlpack(x.block_until_ready()).clone()
     return tensor if tensor.is_floating_point() else tensor.long()
-
-
-def jax_runner(function: Callable[..., Any], *args: Any) -> Runner:
-    start = time.perf_counter()
-    compiled = jax.jit(function).lower(*args).compile()
-    seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
-    return Runner(
-        lambda: compiled(*args),
-        jax.block_until_ready,
-        lambda result: jax.tree.leaves(result[:2]),
-        lambda: None if memory is None else memory.temp_size_in_bytes,
-        seconds,
-    )
 
 
 def torch_runner(function: Callable[..., Any], x: Any, cotangent: Any = None) -> Runner:
@@ -111,15 +102,6 @@ def _relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.sum((got - want) ** 2) / jnp.sum(want**2))
 
 
-def _seconds_per_call(runner: Runner, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = None  # Frees the last gradient before the next is allocated.
-        result = runner.call()
-    runner.wait(result)
-    return (time.perf_counter() - start) / calls
-
-
 def _check(runner: Runner, expected: Sequence[Any] | None, tolerance: float) -> dict[str, Any]:
     result = runner.call()
     runner.wait(result)
@@ -135,7 +117,6 @@ def measure(contest: Contest, rounds: int) -> dict[str, dict[str, Any]]:
     """One record for each contestant. Those that fail or give a wrong result are not timed."""
     records: dict[str, dict[str, Any]] = {}
     ready: dict[str, tuple[Runner, int]] = {}
-    seconds = _SUSTAINED_SECONDS if contest.sustained else _ROUND_SECONDS
     for name, (build, expected) in contest.entrants.items():
         jax.block_until_ready(expected)  # A reference that failed is not the contestant's fault.
         try:
@@ -148,16 +129,7 @@ def measure(contest: Contest, rounds: int) -> dict[str, dict[str, Any]]:
         if records[name]["status"] == "ok":
             records[name]["temporary_bytes"] = runner.temporary_bytes()
             records[name]["compile_seconds"] = runner.compile_seconds
-            ready[name] = runner, min(int(seconds / _seconds_per_call(runner, 2)), 50)
-
-    # Contestants take turns, so that a drifting clock or a noisy neighbour hits them alike. The
-    # order changes, because a long run leaves a GPU hot and slow for whoever comes next.
-    times: dict[str, list[float]] = {name: [] for name in ready}
-    for turn in range(rounds):
-        for name, (runner, calls) in random.Random(turn).sample(list(ready.items()), len(ready)):
-            if contest.sustained and calls:  # A call that outlasts a round settles by itself.
-                _seconds_per_call(runner, calls)
-            times[name].append(_seconds_per_call(runner, max(calls, 1)) * 1e3)
-    for name, ms in times.items():
-        records[name] |= {"median_ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)}
+            ready[name] = runner, calls_per_round(runner, contest.sustained)
+    for name, times in time_in_turns(ready, rounds, contest.sustained).items():
+        records[name] |= times
     return records

@@ -21,25 +21,12 @@ from bench.harness import (
     torch_device,
     torch_runner,
 )
+from jaxloss.check.float64 import segment_softmax as _reference
 
 # Past this length, the plain recipe can take a GPU seconds for each call.
 _LONGEST_PLAIN = 8
 # XLA may run the floor as two kernels that each read both inputs. This reads each once.
 COPIES = "two copies"
-
-
-def _reference(x: Array, cotangent: Array, ids: np.ndarray, count: int) -> tuple[Array, Array]:
-    """In float64 on the host. The scores are small, so they need no shift."""
-
-    def total(values: np.ndarray) -> np.ndarray:
-        columns = values.reshape(len(ids), -1).T
-        table = np.stack([np.bincount(ids, column, count) for column in columns], 1)
-        return table[ids].reshape(values.shape)
-
-    p = np.exp(np.asarray(x, np.float64))
-    p /= total(p)
-    weighted = p * np.asarray(cotangent)
-    return jnp.asarray(p, jnp.float32), jnp.asarray(weighted - p * total(weighted), jnp.float32)
 
 
 def plain_softmax(x: Array, ids: Array, count: int) -> Array:

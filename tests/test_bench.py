@@ -13,10 +13,11 @@ import mpmath
 import pytest
 
 from bench import __main__ as cli
-from bench import accuracy, cluster, dense, dispatch, harness, head, ragged, scale, tables
+from bench import accuracy, cluster, dense, dispatch, head, ragged, scale, tables
 from bench.cases import Case, Target
 from bench.harness import Contest, Runner, jax_runner, measure
 from bench.report import judge
+from jaxloss.check import float64, timing
 
 pytestmark = pytest.mark.slow
 
@@ -80,7 +81,7 @@ def test_wrong_and_failing_contestants_are_not_timed():
 def test_rounds_on_a_card_whose_clock_drifts(monkeypatch, sustained, seconds, fastest):
     """The card runs twice as fast for two calls after a change of contestant."""
     card = types.SimpleNamespace(now=0, last=None, streak=0)
-    monkeypatch.setattr(harness, "time", types.SimpleNamespace(perf_counter=lambda: card.now))
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: card.now))
 
     def call(name):
         card.last, card.streak = name, 1 + card.streak * (card.last == name)
@@ -137,7 +138,7 @@ def test_the_accuracy_goal_is_met(monkeypatch, capsys):
 @mpmath.workdps(80)
 def test_the_accuracy_reference_against_mpmath():
     for _, (x, labels) in accuracy.drawn_rows(2, 300):
-        (loss,), (gradient,) = accuracy.exact(x[-1:], labels[-1:])
+        (loss,), (gradient,) = float64.cross_entropy(x[-1:], labels[-1:])
         powers = [mpmath.exp(value) for value in x[-1]]
         p = powers[labels[-1]] / mpmath.fsum(powers)
         assert mpmath.almosteq(loss, -mpmath.log(p), 1e-13, 0)

@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
+from bench import ahead
 from bench.cases import SIZES, cases
-from bench.harness import measure, torch_device
-from bench.harness import versions as _versions
+from bench.harness import measure, torch_device, versions
 from bench.report import FORMAT_VERSION, judge, markdown
-from jaxloss.check.machine import device_name as _device
+from jaxloss.check.machine import device_name
 
 
 def _release_memory() -> None:
@@ -33,6 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--suite", nargs="+", help="only the suites with exactly these names")
     parser.add_argument("--rounds", type=int, default=7, help="timed rounds (default 7)")
+    parser.add_argument("--jobs", type=int, default=1, help="threads that compile between timings")
     parser.add_argument("--json", type=Path, default=Path("bench-results.json"), help="output")
     parser.add_argument("--show", type=Path, metavar="JSON", help="print a stored run and stop")
     args = parser.parse_args(argv)
@@ -49,17 +50,18 @@ def main(argv: list[str] | None = None) -> int:
         if any(word in f"{case.suite} {case.name}" for word in args.only)
         and case.suite in (args.suite or [case.suite])
     ]
-    if not chosen or args.rounds < 1:
-        parser.error(
-            "--rounds must be positive" if chosen else f"no case matches {args.suite or args.only}"
-        )
+    if not chosen:
+        parser.error(f"no case matches {args.suite or args.only}")
+    if min(args.rounds, args.jobs) < 1:
+        parser.error("--rounds and --jobs must be positive")
 
     records: list[dict[str, Any]] = []
-    run = {"format_version": FORMAT_VERSION, "device": _device(), "versions": _versions()}
+    run = {"format_version": FORMAT_VERSION, "device": device_name(), "versions": versions()}
     run |= {"size": size, "rounds": args.rounds, "cases": records}
+    contests = ahead.contests(chosen, args.jobs)
     for number, case in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {case.suite}: {case.name}", file=sys.stderr, flush=True)
-        contest = case.build()
+        contest = next(contests)
         record = {"suite": case.suite, "name": case.name, "input_bytes": contest.input_bytes}
         record["results"] = measure(contest, args.rounds)
         record["targets"] = judge(case, record, records)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from bench import calls, classifiers, dense, edges, head, post_training, ragged, trained
+from bench import calls, classifiers, dense, edges, head, jax_peers, post_training, ragged, trained
 from bench.harness import FLOOR, PORTABLE, Contest
 
 SIZES = ("gpu", "cpu", "tiny")
@@ -259,7 +259,7 @@ def cases(size: str) -> Iterator[Case]:
             Target((FLOOR,), 1.05, subject=head.STORED),
             Target((PORTABLE,), 1),
             Target(head.PEERS, 1),
-            Target(("optax", head.PADDED), 1, subject=PORTABLE),
+            Target(("optax", head.PADDED, *jax_peers.NAMES), 1, subject=PORTABLE),
             Target(("jaxloss",), 0.6, subject=head.HALF),
             Target(("jaxloss",), 1.4, subject=head.LEAN),
             Target(("jaxloss",), 10.5, subject=head.TENFOLD),

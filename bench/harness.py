@@ -24,6 +24,7 @@ _PACKAGES = (
     "nvidia_cutlass_dsl",
     "cut_cross_entropy",
     "tokamax",
+    "marin_levanter",
     "torch_geometric",
     "paddlepaddle",
 )

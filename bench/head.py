@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxloss
+from bench import jax_peers
 from bench.harness import (
     FLOOR,
     PORTABLE,
@@ -82,21 +83,6 @@ def _transposed(loss: Callable[..., Array], hidden: Array, weight: Array, labels
     return dataclasses.replace(runner, to_jax=lambda r: (r[0], r[1][0], r[1][1].T))
 
 
-def _tokamax(hidden: Array, weight: Array, labels: Array) -> Runner:
-    import tokamax
-    from absl import flags
-
-    flags.FLAGS.mark_as_parsed()  # It would parse our command line.
-
-    def loss(hidden: Array, kernel: Array, labels: Array) -> Array:
-        # Its own mean is summed in the inputs' type, and fails the check.
-        return tokamax.linear_softmax_cross_entropy_loss(
-            hidden, labels, kernel, reduction="none", implementation="chunked_xla"
-        ).mean(dtype=jnp.float32)
-
-    return _transposed(loss, hidden, weight, labels)
-
-
 def _liger(hidden: Array, weight: Array) -> Any:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
@@ -148,7 +134,7 @@ _CUDA_PEERS: dict[str, tuple[Callable[..., Any], list[str]]] = {
     "quack": (_quack, ["quack"]),
     "CCE": (_cce, ["cut_cross_entropy"]),
 }
-PEERS = ("optax", PADDED, "torch", "torch.compile", *_CUDA_PEERS, "Tokamax")
+PEERS = ("optax", PADDED, "torch", "torch.compile", *_CUDA_PEERS, *jax_peers.NAMES)
 
 
 def _torch_peers() -> dict[str, Callable[..., Any]]:
@@ -186,9 +172,8 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
     }
     builders |= {name: in_jax(loss) for name, loss in _by_optax(len(weight)).items()}
     builders |= {name: partial(_in_torch, peer, *inputs) for name, peer in _torch_peers().items()}
-    if installed("tokamax"):
-        builders["Tokamax"] = partial(_tokamax, *inputs)
-    builders[DENSE] = partial(_transposed, ours, *inputs)
+    by_columns = jax_peers.losses() | {DENSE: ours}
+    builders |= {name: partial(_transposed, loss, *inputs) for name, loss in by_columns.items()}
     builders[STORED] = in_jax(partial(ours, schedule="stored"))
     builders[LEAN] = in_jax(partial(ours, schedule="lean"))
 
@@ -201,8 +186,9 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
         partial(default, *tenfold),
         (value, jnp.tile(of_hidden / 10, (10, 1)), of_weight),
     )
-    # These two are less accurate in a half type, and are timed all the same.
-    tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, {"CCE": 0.1, "Tokamax": 0.1})
+    # These are less accurate in a half type, and are timed all the same.
+    coarse = dict.fromkeys(("CCE", *jax_peers.TOKAMAX), 0.1)
+    tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, coarse)
     return Contest(hidden.nbytes, tolerance, entrants, lenient, sustained=True)
 
 

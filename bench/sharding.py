@@ -35,6 +35,7 @@ def _row(count: int) -> Iterator[str]:
 
 
 def main() -> None:
+    jax.config.update("jax_platforms", "cpu")  # Beside a GPU, the library would plan for that.
     jax.config.update("jax_num_cpu_devices", max(COUNTS))
     print("| Devices | Sharded: moved | Sharded: held | Gathered: moved | Gathered: held |")
     print("|---|---|---|---|---|")

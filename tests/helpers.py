@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
+from jaxloss._backends.hopper import common
 from jaxloss._backends.planner import HARDWARE
 from jaxloss._backends.xla import dense
 
@@ -150,6 +151,17 @@ def gpu_formulation():
         patch.setattr(jax.lax, "platform_dependent", on_cuda)
         patch.setattr(dense, "_FEWEST_FOR_GPU", 0)
         patch.setattr(dense, "_FEWEST_IN_SLABS", INF)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+@contextlib.contextmanager
+def without_a_gpu():
+    """Makes a host with a GPU plan and run as one without."""
+    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
+        patch.setattr(jax, "default_backend", lambda: "cpu")
+        patch.setattr(common, "gpu_generations", set)
         jax.clear_caches()
         yield
     jax.clear_caches()

@@ -29,12 +29,13 @@ def test_a_whole_run(tmp_path, monkeypatch, capsys, request):
     for module in (dense, head, ragged):
         monkeypatch.setattr(module, "installed", lambda name: name == "optax")
         monkeypatch.setattr(module, "torch_device", lambda: None)
+    monkeypatch.setattr(head.jax_peers, "losses", dict)
     if request.config.option.share:  # CI takes a third of each suite.
         suites = itertools.groupby(cli.cases("tiny"), lambda case: case.suite)
         some = [case for _, cases in suites for case in list(cases)[::3]]
         monkeypatch.setattr(cli, "cases", lambda size: some)
     path = tmp_path / "run.json"
-    assert cli.main(["--size", "tiny", "--rounds", "2", "--json", str(path)]) == 0
+    assert cli.main(["--size", "tiny", "--rounds", "2", "--jobs", "2", "--json", str(path)]) == 0
     run = json.loads(path.read_text())
     assert {case["suite"] for case in run["cases"]} == {
         "calls",

@@ -17,8 +17,9 @@ def normal(*shape, seed=0):
 
 def check(ours, plain, *arrays):
     """Compares two losses, and their gradients in all the arrays."""
-    got, want = (jax.jit(jax.value_and_grad(lambda x, f=f: f(*x)))(arrays) for f in (ours, plain))
-    jax.tree.map(close, got, want)
+    steps = (jax.jit(jax.value_and_grad(lambda x, f=f: f(*x))) for f in (ours, plain))
+    with jax.default_matmul_precision("highest"):  # A GPU's default would round float32.
+        jax.tree.map(close, *(step(arrays) for step in steps))
 
 
 def test_mixup():

@@ -107,9 +107,10 @@ def test_weights_of_0_in_the_forward_pass(platform):
     [("linear_distillation_loss", Split("shard_map", 1, 2)), ("linear_log_probs_at", Split())],
 )
 @pytest.mark.slow
-def test_whole_rows_past_the_budget(name, split, caplog):
+def test_whole_rows_past_the_budget(name, split, platform, caplog):
     caplog.set_level(logging.DEBUG, "jaxloss")
-    options = {"chunk_size": None, "memory_budget": 12_000, "implementation": "xla"}
+    budget = {"cpu": 12_000, "gpu": 3_000}[platform]  # A GPU holds fewer bytes for each logit.
+    options = {"chunk_size": None, "memory_budget": budget, "implementation": "xla"}
     options |= {"reduction": "none"} if "distillation" in name else {}
     sizes, frozen = ((3, 20), 5, 40), test_every_option.FROZEN
     test_every_option.check(name, "bfloat16", sizes, split, frozen, **options)

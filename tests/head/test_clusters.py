@@ -17,7 +17,17 @@ from jax.sharding import PartitionSpec as P
 import jaxloss
 from bench.programs import bytes_sent, collectives
 from jaxloss._backends.planner import HARDWARE
-from tests.helpers import AUTO, EXPLICIT, axis_types, compiled, cpu_mesh, head_problem, near, place
+from tests.helpers import (
+    AUTO,
+    EXPLICIT,
+    axis_types,
+    compiled,
+    cpu_mesh,
+    head_problem,
+    near,
+    place,
+    without_a_gpu,
+)
 from tests.properties.head import NAMES
 
 pytestmark = pytest.mark.slow
@@ -303,6 +313,7 @@ def test_a_warning_only_if_in_shardings_hide_a_mesh(monkeypatch):
     assert len(caught) == 1
 
 
+@without_a_gpu()
 def test_an_export_from_a_cpu_has_the_chunks_of_its_platform(monkeypatch):
     usual = HARDWARE["accelerator"]._replace(tile_bytes=820 * 2**20)
     monkeypatch.setitem(HARDWARE, "accelerator", usual)

@@ -9,23 +9,18 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jaxloss
-from jaxloss._backends.hopper import common
 from jaxloss._backends.xla.head import XlaHead
 from jaxloss._math.head import Matmuls
-from tests.helpers import compiled, head_problem
+from tests.helpers import compiled, head_problem, without_a_gpu
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module", autouse=True)
-def as_on_a_cpu():
+def on_a_cpu():
     """The sizes here suit a CPU's budget and compiler. `bench/` has the figures for a GPU."""
-    with pytest.MonkeyPatch.context() as patch, jax.default_device(jax.devices("cpu")[0]):
-        patch.setattr(jax, "default_backend", lambda: "cpu")
-        patch.setattr(common, "gpu_generations", set)
-        jax.clear_caches()
+    with without_a_gpu():
         yield
-    jax.clear_caches()
 
 
 @pytest.mark.parametrize(

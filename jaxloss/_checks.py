@@ -107,11 +107,15 @@ def float_array(name: str, value: ArrayInput) -> Any:
     return array
 
 
-def real_array(name: str, value: ArrayInput) -> Any:
-    """An array of real numbers of any type."""
-    array = as_array(name, value)
+def not_complex(name: str, array: Any) -> Any:
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         raise TypeError(f"{name} must be real, got {array.dtype}")
+    return array
+
+
+def real_array(name: str, value: ArrayInput) -> Any:
+    """An array of real numbers of any type. Integers on the host become floats."""
+    array = not_complex(name, as_array(name, value))
     return array.astype(float) if isinstance(array, np.ndarray) and is_integer(array) else array
 
 

@@ -201,9 +201,7 @@ def check_labels(labels: ArrayInput, hidden: Any) -> Any:
 
 def check_by_token(name: str, value: ArrayInput, batch: tuple[int, ...]) -> Any:
     """An array that broadcasts to the tokens."""
-    array = checks.as_array(name, value)
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} must be real, got {array.dtype}")
+    array = checks.not_complex(name, checks.as_array(name, value))
     return without_reductions(option_checks.check_rows(name, array, batch, len(batch)))
 
 

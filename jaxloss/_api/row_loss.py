@@ -180,8 +180,7 @@ def _carried(name: str, value: ArrayInput, batch: tuple[int, ...]) -> _Argument:
             name, data if array.ndim else data.reshape((1,) * rank + data.shape), batch
         )
         return found._replace(read=lambda x: jax.random.wrap_key_data(found.read(x), impl=kind))
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise TypeError(f"{name} must be real, got {array.dtype}")
+    checks.not_complex(name, array)
     if isinstance(array, np.ndarray):
         given, array = array, array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
         if checks.is_integer(array) and (array != given).any():

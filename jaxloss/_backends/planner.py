@@ -225,6 +225,14 @@ class Planner:
         rounded = sizes.trains_weight and sizes.weight_dtype.itemsize < wide
         return sizes.features * sizes.classes * wide * rounded
 
+    @property
+    def _one_chunk_is_smaller(self) -> bool:
+        """Whether all the tokens at once hold no more than the usual chunks do.
+
+        One chunk rounds the weight's gradient at once, where several add it up in a wider type.
+        """
+        return (self._most - self._usual_rows()) * self._held * self._classes <= self._unrounded
+
     def _tiles(self, chunk: int, strip: int | None = None) -> Plan:
         strip = min(strip or self._classes, self._classes)
         return Plan(min(chunk, self._most), strip, 8, (self.sizes.tokens,))

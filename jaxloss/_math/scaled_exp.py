@@ -39,7 +39,7 @@ from jax import Array, lax
 
 from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._math import stats
-from jaxloss._math.head import Gradient, Head, float16_divisor
+from jaxloss._math.head import Gradient, Head, Matmuls, float16_divisor
 from jaxloss._math.numerics import divide
 from jaxloss._math.selection import positions, put_rows, take_rows
 from jaxloss._math.stats import Block, RowStats, Sums, Want, keep
@@ -56,6 +56,11 @@ _LARGEST_SUM = 2.0**40
 # A floor under a row's factor keeps the entries that `with_entries` writes below the first of
 # these, well within bfloat16's range. The second leaves room for the product with a hidden state.
 _LARGEST_ENTRY, _SAFE_FACTOR = 2.0**75, 2.0**-100
+
+
+def applies(matmuls: Matmuls, wants: Want) -> bool:
+    """Whether a loss that `wants` these can keep exponentials, which need bfloat16's range."""
+    return matmuls.dtype == jnp.bfloat16 and wants in ABILITIES
 
 
 def exponentials(

@@ -172,7 +172,7 @@ def _cannot(options: Options, matmuls: tuple[Matmuls, ...]) -> str | None:
 def _scales(matmuls: Matmuls, form: Form) -> bool:
     """Whether `scaled_exp` applies. Without a soft-cap, the matmuls can add smoothing's part."""
     adds = Want.SMOOTHING if form.softcap is None else Want(0)
-    return matmuls.dtype == jnp.bfloat16 and not lacks(scaled_exp.ABILITIES | adds, form.wants)
+    return scaled_exp.applies(matmuls, form.wants & ~adds)
 
 
 def _exponentials(tile: Tile) -> tuple[RowStats, Saved]:

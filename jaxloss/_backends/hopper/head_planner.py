@@ -76,7 +76,6 @@ class HopperPlanner(Planner):
         if self.sizes.whole_rows:
             return super()._stored_parts()
         rows = max(self._fitting - self._fitting % self._fewest_rows, ALIGNMENT)
-        sizes, more = self.sizes, (self._most - self._usual_rows()) * self._held * self._classes
-        # In one part the weight's gradient is rounded at once, so it may hold less than "fast".
-        smaller = sizes.is_alone and not sizes.budget and more <= self._unrounded
+        sizes = self.sizes
+        smaller = sizes.is_alone and not sizes.budget and self._one_chunk_is_smaller
         return (self._most if sizes.schedule or smaller or self._most <= self._fitting else rows,)

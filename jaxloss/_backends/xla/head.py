@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxloss._backends.base import Device, Result, Save, lacks
+from jaxloss._backends.base import Device, Result, Save
 from jaxloss._backends.planner import Planner, Sizes
 from jaxloss._backends.xla import dense, gradient, half_logits, head_planner, slabs
 from jaxloss._jax.mapped import largest_over_examples
@@ -56,7 +56,7 @@ class XlaHead:
         block, briefly = tile.block(logits), save is Save.FOR_THIS_CHUNK
         if save is Save.NOTHING:
             return dense.measure(1, block), self.empty
-        if dtype == jnp.bfloat16 and not lacks(scaled_exp.ABILITIES, block.form.wants):
+        if scaled_exp.applies(tile.head.matmuls, block.form.wants):
             twice = self.device.platform == "gpu"
             row, matrix = scaled_exp.exponentials(block, self.row_sums, twice=twice)
             return row, Saved(matrix, logits if briefly else None)

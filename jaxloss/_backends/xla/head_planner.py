@@ -6,7 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 
-from jaxloss._backends.base import Device, lacks
+from jaxloss._backends.base import Device
 from jaxloss._backends.planner import (
     ALIGNMENT,
     HARDWARE,
@@ -38,11 +38,6 @@ def planner_for(device: Device, sizes: Sizes) -> "XlaPlanner":
     return XlaPlanner(sizes, hardware, device.platform, bool(widens))
 
 
-def keeps_exponentials(sizes: Sizes) -> bool:
-    half = sizes.matmuls[0].dtype == jnp.bfloat16
-    return half and not lacks(scaled_exp.ABILITIES, sizes.form.wants)
-
-
 @dataclasses.dataclass(frozen=True)
 class XlaPlanner(Planner):
     platform: str
@@ -56,9 +51,13 @@ class XlaPlanner(Planner):
         return self.platform == "cpu"
 
     @property
+    def _keeps_exponentials(self) -> bool:
+        return scaled_exp.applies(self.sizes.matmuls[0], self.sizes.form.wants)
+
+    @property
     def _kept(self) -> float:
         dtype = self.sizes.matmuls[0].dtype
-        has_offsets = dtype.itemsize == 2 and not keeps_exponentials(self.sizes)
+        has_offsets = dtype.itemsize == 2 and not self._keeps_exponentials
         return super()._kept if has_offsets else dtype.itemsize
 
     @property
@@ -87,11 +86,9 @@ class XlaPlanner(Planner):
 
     @property
     def _at_once(self) -> bool:
-        """One chunk needs no sum of the weight's gradient, which may be the larger of the two."""
         if self.sizes.chunk is not None or not isinstance(tokens := self.sizes.tokens, int):
             return False
-        more = (tokens - self._usual_rows()) * self._held * self._classes
-        return more <= self._unrounded and self._has_room(0, tokens)
+        return self._one_chunk_is_smaller and self._has_room(0, tokens)
 
     def _stored_parts(self) -> tuple[int, ...]:
         """Each part is one chunk. As the room runs out, they are halved to hold fewer logits."""
@@ -129,7 +126,7 @@ class XlaPlanner(Planner):
             return True
         kept = (stored + rows) * self._kept * self._classes
         in_hand = rows * (self._working - self._kept) * self._classes
-        if not keeps_exponentials(self.sizes) or self.widens:
+        if not self._keeps_exponentials or self.widens:
             return kept + in_hand <= self._budget
         moving = self._usual_rows() // 4 * self._kept * self._classes  # See `Packing.live_first`.
         return kept + max(in_hand - self._unrounded, moving * (stored > 0)) <= self._budget

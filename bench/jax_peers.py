@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from bench.harness import installed
+from jaxloss._backends.planner import even_size
 
 Loss = Callable[[Array, Array, Array], Array]
 _LEVANTER_LOSS = "levanter.kernels.pallas.fused_cross_entropy_loss"
-_TOKENS, _CLASSES = 4096, 16384  # In a block. Tokamax's own 1024 x 2048 would starve a GPU.
+_TOKENS, _CLASSES = 4096, 16384  # The most in a block. Tokamax's default is 1024 x 2048.
 
 
 def _levanter() -> dict[str, Loss]:
@@ -45,11 +46,9 @@ def _levanter() -> dict[str, Loss]:
             dtype=hidden.dtype if rounds else jnp.float32,
         )
 
-    found = partial(in_three_matmuls, False), partial(in_three_matmuls, True), by_default
-    by_name = dict(zip(LEVANTER, found, strict=True))
-    return {
-        k: v for k, v in by_name.items() if v is not by_default or jax.default_backend() == "gpu"
-    }
+    found: list[Loss] = [partial(in_three_matmuls, rounds) for rounds in (False, True)]
+    found += [by_default] if jax.default_backend() == "gpu" else []
+    return dict(zip(LEVANTER, found, strict=False))
 
 
 def _tokamax() -> dict[str, Loss]:
@@ -62,10 +61,17 @@ def _tokamax() -> dict[str, Loss]:
         # Its own mean is summed in the inputs' type, and fails the check.
         return operation(hidden, labels, weight, reduction="none").mean(dtype=jnp.float32)
 
-    # Its public function takes no block sizes.
-    blocks = chunked_xla.Config(b_block_size=_TOKENS, v_block_size=_CLASSES)
-    chunked = chunked_xla.ChunkedXlaLinearSoftmaxCrossEntropyLoss(config=blocks)
-    found = partial(mean, base.LinearSoftmaxCrossEntropyLoss()), partial(mean, chunked)
+    def chunked(hidden: Array, weight: Array, labels: Array) -> Array:
+        # Its public function takes no block sizes. It pads the last block with logits of 0, which
+        # count in the softmax, so these sizes leave the least padding.
+        blocks = chunked_xla.Config(
+            b_block_size=even_size(len(labels), _TOKENS),
+            v_block_size=even_size(weight.shape[1], _CLASSES),
+        )
+        operation = chunked_xla.ChunkedXlaLinearSoftmaxCrossEntropyLoss(config=blocks)
+        return mean(operation, hidden, weight, labels)
+
+    found: list[Loss] = [partial(mean, base.LinearSoftmaxCrossEntropyLoss()), chunked]
     return dict(zip(TOKAMAX, found, strict=True))
 
 

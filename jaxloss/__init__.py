@@ -23,7 +23,7 @@ from jaxloss._api.top_k import linear_log_probs_at, linear_top_k
 from jaxloss._math.metrics import Metrics
 from jaxloss._math.token_stats import TokenStats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 Metrics.__module__ = TokenStats.__module__ = __name__  # Pickles then store their public names.
 

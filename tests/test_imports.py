@@ -31,6 +31,16 @@ def test_import_changes_nothing_and_adapters_load_on_first_use():
     assert not hasattr(jaxloss, "torch")
 
 
+def test_the_check_needs_only_the_bare_install():
+    """Importing it starts no back end either, which `--distributed` relies on."""
+    result = run(
+        "import sys, jax, jaxloss.check.__main__\n"
+        "assert not {'flax', 'optax', 'rich', 'bench'} & set(sys.modules)\n"
+        "jax.config.update('jax_num_cpu_devices', 2)"
+    )
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_missing_extra_is_named():
     result = run("import sys; sys.modules['flax'] = None; import jaxloss.flax")
     assert 'pip install ".[flax]"' in result.stderr.splitlines()[-1]
@@ -44,7 +54,7 @@ def imports(source):
                 yield from (prefix + alias.name for alias in node.names)
 
 
-@pytest.mark.parametrize("adapter", ["compat", "flax", "demo"])
+@pytest.mark.parametrize("adapter", ["compat", "flax", "demo", "check"])
 def test_adapters_use_the_public_functions_only(adapter):
     names = set(imports(Path(jaxloss.__file__).parent / adapter))
     helpers = {  # None of them holds any maths.
@@ -101,4 +111,5 @@ def test_only_the_back_ends_know_a_kernel_or_a_platform():
         if name.startswith("_head/"):
             assert not [x for x in imports(path) if "_backends.xla" in x], name
     assert "_backends/base.py" in asking
-    assert {name for name in asking if not name.startswith("_backends/")} == {"demo/__main__.py"}
+    commands = {"demo/__main__.py", "check/machine.py", "check/platforms.py"}
+    assert {name for name in asking if not name.startswith("_backends/")} == commands

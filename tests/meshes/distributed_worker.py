@@ -26,15 +26,17 @@ def own_part(x):
     return whole
 
 
-def main(rank, port, folder):
+def on_loopback(rank, port, devices):
+    """Returns a `jax.distributed.initialize` that stays on 127.0.0.1 and looks for no cluster."""
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", devices)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     # Gloo listens on the address of the host's name, and JAX has no option to change that.
     gloo = _jax.make_gloo_tcp_collectives
     _jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
     address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
+    return functools.partial(
+        jax.distributed.initialize,
         address,
         num_processes=2,
         process_id=rank,
@@ -42,6 +44,10 @@ def main(rank, port, folder):
         cluster_detection_method="deactivate",
         initialization_timeout=120,
     )
+
+
+def main(rank, port, folder):
+    on_loopback(rank, port, devices=2)()
     inputs, results = np.load(folder / "inputs.npz"), {}
     devices = np.reshape(jax.devices(), (2, 2)).T
     assert [device.process_index for device in devices[0]] == [0, 1]

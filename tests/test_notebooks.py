@@ -13,6 +13,7 @@ NEEDS = {
     "2_sharding": (),
     "3_distilgpt2": ("flax", "optax", "torch", "transformers"),
     "4_post_training": ("flax", "optax", "torch", "transformers"),
+    "5_check": (),
 }
 
 each_notebook = pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from jax import Array, lax
 
 import jaxloss
 from bench.harness import FLOOR, Contest, jax_runner
+from jaxloss.check.calls import by_masked_sum
 from jaxloss.compat import optax as drop_in
 
-PLAIN = "plain JAX"
+PLAIN, MASKED_SUM = "plain JAX", "masked sum"
 # The suites: a Dense kernel, an embedding table, and a Dense kernel with sizes that divide nothing.
 DENSE, TABLE, ODD = "calls", "calls, [V, H]", "calls, odd sizes"
 _ALIGNMENT, _CAP, _SMOOTHING = 128, 30.0, 0.1
@@ -252,14 +253,17 @@ def contest(call: Call, suite: str, size: str) -> Contest:
     # The reference is plain JAX with float32 logits.
     expected = jax.jit(step(call.plain, layout, jnp.float32), compiler_options=UNTUNED)(*arrays)
     # Plain JAX goes first, so that its time to compile includes tuning these matmuls.
+    losses = {PLAIN: call.plain, "jaxloss": call.ours}
+    if call.name == "head, mean":
+        losses[MASKED_SUM] = partial(_on_logits, by_masked_sum)
     entrants: Any = {
         name: (partial(jax_runner, step(loss, layout), *arrays), expected)
-        for name, loss in ((PLAIN, call.plain), ("jaxloss", call.ours))
+        for name, loss in losses.items()
     }
     entrants[FLOOR] = (
         partial(jax_runner, partial(bare_matmuls, layout), *for_bare_matmuls(*arrays)),
         None,
     )
     # Rounded logits cost accuracy, and a loss on logits cannot get that back.
-    lenient = dict.fromkeys([PLAIN] if call.fused else [PLAIN, "jaxloss"], 5e-2)
+    lenient = dict.fromkeys([PLAIN, MASKED_SUM, *["jaxloss"] * (not call.fused)], 5e-2)
     return Contest(arrays[0].nbytes, 1e-2, entrants, lenient, sustained=True)

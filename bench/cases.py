@@ -259,7 +259,7 @@ def cases(size: str) -> Iterator[Case]:
             Target((FLOOR,), 1.05, subject=head.STORED),
             Target((PORTABLE,), 1),
             Target(head.PEERS, 1),
-            Target(("optax", head.PADDED, *jax_peers.NAMES), 1, subject=PORTABLE),
+            Target(("optax", head.PADDED, calls.MASKED_SUM, *jax_peers.NAMES), 1, subject=PORTABLE),
             Target(("jaxloss",), 0.6, subject=head.HALF),
             Target(("jaxloss",), 1.4, subject=head.LEAN),
             Target(("jaxloss",), 10.5, subject=head.TENFOLD),

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 import jaxloss
 from bench import jax_peers
+from bench.calls import MASKED_SUM
 from bench.harness import (
     FLOOR,
     PORTABLE,
@@ -22,6 +23,7 @@ from bench.harness import (
     torch_device,
     torch_runner,
 )
+from jaxloss.check.calls import plain_mean
 
 LEAN, HALF, TENFOLD = "jaxloss, lean", "jaxloss, half ignored", "jaxloss, 10x tokens"
 STORED = "jaxloss, stored"
@@ -134,7 +136,7 @@ _CUDA_PEERS: dict[str, tuple[Callable[..., Any], list[str]]] = {
     "quack": (_quack, ["quack"]),
     "CCE": (_cce, ["cut_cross_entropy"]),
 }
-PEERS = ("optax", PADDED, "torch", "torch.compile", *_CUDA_PEERS, *jax_peers.NAMES)
+PEERS = ("optax", PADDED, MASKED_SUM, "torch", "torch.compile", *_CUDA_PEERS, *jax_peers.NAMES)
 
 
 def _torch_peers() -> dict[str, Callable[..., Any]]:
@@ -171,6 +173,7 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
         PORTABLE: in_jax(partial(ours, implementation="xla")),
     }
     builders |= {name: in_jax(loss) for name, loss in _by_optax(len(weight)).items()}
+    builders[MASKED_SUM] = in_jax(plain_mean)
     builders |= {name: partial(_in_torch, peer, *inputs) for name, peer in _torch_peers().items()}
     by_columns = jax_peers.losses() | {DENSE: ours}
     builders |= {name: partial(_transposed, loss, *inputs) for name, loss in by_columns.items()}

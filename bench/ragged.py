@@ -21,7 +21,7 @@ from bench.harness import (
     torch_device,
     torch_runner,
 )
-from jaxloss.check.float64 import segment_softmax as _reference
+from jaxloss.check import float64
 
 # Past this length, the plain recipe can take a GPU seconds for each call.
 _LONGEST_PLAIN = 8
@@ -70,7 +70,7 @@ def _contest(
         for keyword, table in tables.items():
             builders[f"PyG {keyword}"] = partial(_geometric, x, cotangent, keyword, table, count)
 
-    expected = _reference(x, cotangent, ids, count)
+    expected = float64.segment_softmax(x, cotangent, ids, count)
     entrants: Any = {FLOOR: (partial(jax_runner, lambda a, b: (a + b, a * b), x, cotangent), None)}
     entrants[COPIES] = partial(jax_runner, lambda a, b: (a + 1, b + 1), x, cotangent), None
     entrants |= {name: (build, expected) for name, build in builders.items()}

@@ -78,8 +78,6 @@ def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
     def for_the_site(link: re.Match[str]) -> str:
         text, target, anchor = link.groups("")
         path = posixpath.normpath(posixpath.join(posixpath.dirname(source), target))
-        if path.endswith(".ipynb") and path not in added:
-            return text
         path = (added | folders).get(path, path.removeprefix("docs/"))
         return f"[{text}]({posixpath.relpath(path, posixpath.dirname(here) or '.')}{anchor})"
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxloss.check import problems
 
@@ -27,15 +27,18 @@ class Call(NamedTuple):
         return self.options.get("implementation") == "mosaic_gpu"
 
 
-def plain_losses(hidden: Array, table: Array, labels: Array) -> Array:
-    """A linear layer and a loss in float32.
+def by_masked_sum(logits: Array, labels: Array) -> Array:
+    """Cross entropy in plain JAX, which finds the label's logit in a way that any mesh allows.
 
-    The label's logit is found by a masked sum, which any mesh allows. With a gather in its place,
-    as in optax, an H100 holds three times the memory.
+    With a gather in its place, as in optax, an H100 holds three times the memory.
     """
-    logits = (hidden @ table.T).astype(jnp.float32)
-    is_label = jnp.arange(len(table))[None] == labels[:, None]
-    losses = jax.nn.logsumexp(logits, 1) - jnp.where(is_label, logits, 0).sum(1)
+    is_label = lax.broadcasted_iota(labels.dtype, logits.shape, labels.ndim) == labels[..., None]
+    return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
+
+
+def plain_losses(hidden: Array, table: Array, labels: Array) -> Array:
+    """A linear layer and a loss in float32."""
+    losses = by_masked_sum((hidden @ table.T).astype(jnp.float32), labels)
     return jnp.where(labels >= 0, losses, 0)
 
 

@@ -28,6 +28,14 @@ def test_no_temporary_has_the_size_of_the_logits(options):
     assert memory.temp_size_in_bytes < x.size * 4 / 2
 
 
+@pytest.mark.every_jax
+@pytest.mark.parametrize("loss", [jaxloss.cross_entropy_from_probs, jaxloss.nll_loss])
+def test_nor_with_soft_labels_on_probabilities(loss):
+    x = jax.ShapeDtypeStruct((255, 10007), jnp.float32)
+    for step in (loss, jax.value_and_grad(loss)):
+        assert compiled(step, x, x).memory_analysis().temp_size_in_bytes < x.size * 4 / 2
+
+
 def test_only_a_large_call_traces_the_formulation_for_gpus(monkeypatch):
     traced, real = [], sweep.sweep
     monkeypatch.setattr(sweep, "sweep", lambda block: traced.append(block.values) or real(block))

@@ -1,5 +1,8 @@
 """`nll_loss` and `cross_entropy_from_probs`."""
 
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,7 @@ import pytest
 
 import jaxloss
 from tests import oracle
-from tests.helpers import INF, NAN, close, every_option, f32, loss_and_gradient, problem
+from tests.helpers import INF, NAN, close, cpu_slabs, every_option, f32, loss_and_gradient, problem
 
 FUNCTIONS = {"log_probs": jaxloss.nll_loss, "probs": jaxloss.cross_entropy_from_probs}
 kinds = pytest.mark.parametrize("kind", FUNCTIONS)
@@ -75,6 +78,46 @@ def test_zero_probabilities(dtype, encode):
 
 def test_negative_probability_is_nan():
     assert np.isnan(jaxloss.cross_entropy_from_probs([-0.5, 1.5], 0))
+
+
+@pytest.mark.every_jax
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_odd_probabilities_in_a_large_array(reduction, dtype):
+    """A CPU hands only large arrays to a library, whose maximum may drop a NaN."""
+
+    def total(p, labels):
+        return jaxloss.cross_entropy_from_probs(p, labels, reduction=reduction).sum()
+
+    step = jax.jit(jax.value_and_grad(total))
+    p, labels = np.ones((2, 256, 1000), dtype)
+    p[0, 0] = 0.5
+    for odd, with_label in ((NAN, NAN), (-1, NAN), (INF, -INF), (0, 1e20), (1, np.log(2))):
+        p[3, 777], labels[3, 777] = odd, 1
+        np.testing.assert_allclose(step(p, labels)[0], with_label, rtol=1e-6)
+        labels[3, 777] = 0
+        value, gradient = step(p, labels)
+        close(value, np.log(2))
+        assert gradient[3, 777] == 0 and gradient[0, 0] == -2 and gradient[3, 776] == -1
+
+
+@kinds
+@pytest.mark.parametrize("route", [contextlib.nullcontext, cpu_slabs])
+def test_soft_labels_with_no_other_option(kind, route):
+    """Such a loss is one sum over all entries. It must agree with the sums over rows."""
+    x, labels = unnormalised(kind, (4, 19, 2), True)
+    labels[1], labels[2, 3], labels[0, 5], x[1], x[2, 3] = 0, 0, 0, NAN, NAN
+
+    def derivatives(**options):
+        loss = functools.partial(FUNCTIONS[kind], axis=1, **options)
+        second = jax.grad(lambda *args: jax.grad(loss)(*args)[0].sum(), (0, 1))
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(x, labels), jax.jit(second)(x, labels)
+
+    with route():
+        found, want = derivatives(), derivatives(mask=np.ones((4, 2), bool))
+    jax.tree.map(close, found, want)
+    (value, gradients), _ = found
+    assert np.isfinite(value) and not np.any(gradients[0][1]) and not np.any(gradients[1][1])
 
 
 def test_zero_label_at_minus_infinity():

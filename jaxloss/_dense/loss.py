@@ -5,14 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxloss._backends import choice
 from jaxloss._backends.report import reporting_jit
+from jaxloss._backends.xla.dense import soft_total
 from jaxloss._dense.class_mask import read_class_mask, restricted
 from jaxloss._dense.empty_rows import has_labels, may_glance
 from jaxloss._dense.rule import by_autodiff, summarise
-from jaxloss._dense.shards import split_classes
+from jaxloss._dense.shards import count_parts, split_classes
 from jaxloss._jax.origin import INLINE
 from jaxloss._math import stats
 from jaxloss._math.merge import counted_from
@@ -33,6 +34,7 @@ from jaxloss._math.stages import (
     public,
     row_entropy,
     weigh,
+    with_shares,
 )
 from jaxloss._math.stats import Block, RowStats, Sums, Want, keep
 from jaxloss._sharding.axes import shard_start
@@ -62,6 +64,8 @@ def dense_loss(inputs: Inputs) -> Any:
         axis, shards = options.form.axis, options.shards
         if not options.classes:
             return _without_classes(given.values, rows, options)
+        if _is_one_sum(inputs):
+            return _as_one_sum(given, rows, options)
         block, row = _of_whole_rows(given, options)
         (result, loss, metrics), softmax = conclude(row, rows, options), None
         if row.has_nan is not None:
@@ -97,6 +101,30 @@ def _of_whole_rows(given: Block, options: Options) -> tuple[Block, RowStats]:
         first = shard_start(given.values.shape[options.form.axis], options.vocab_axes)
         row = merge_shards(counted_from(first, row), options)
     return block, row
+
+
+def _is_one_sum(inputs: Inputs) -> bool:
+    """Whether the loss is `-sum(labels * scores)` over all entries, up to a mean's denominator."""
+    options = inputs.options
+    linear = options.form.kind != "logits" and options.wants == Want.SOFT_LABELS
+    rows_are_alike = inputs.mask is None and inputs.weights is None
+    return linear and rows_are_alike and options.reduction != "none" and not options.vocab_axes
+
+
+def _as_one_sum(block: Block, rows: Rows, options: Options) -> Array:
+    """Such a loss, with no step for each row between the entries and their sum.
+
+    XLA then writes the gradient in the loop of that sum on a GPU, whatever the number of classes.
+    The ignored rows are those without labels, whose terms are 0 as it is. That leaves the gradient
+    in their labels to mask, by a select which XLA drops from the value.
+    """
+    assert block.soft is not None
+    choice.dense_backend(block.values, block.form, options.implementation)  # For the log.
+    soft = keep(rows.row_mask, block.soft, lax.stop_gradient(block.soft))
+    parts = count_parts(block.values, block.form.axis)
+    total = soft_total(parts, block.replace(soft=soft, row_mask=None))
+    losses = with_shares(0 - total, None, rows)
+    return reduce_rows(losses, options.reduction, options.normalizer, options.batch_axes)[0]
 
 
 def _mesh(inputs: Inputs) -> AnyMesh:

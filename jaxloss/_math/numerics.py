@@ -117,10 +117,19 @@ def nan_or_one(bad: Array) -> Array:
     return lax.bitcast_convert_type(jnp.where(bad, nan, one), jnp.float32)
 
 
+def is_probability(p: Array) -> Array:
+    """Whether `p` is finite and has no minus sign, by one comparison of its bits."""
+    bits = np.dtype(f"uint{8 * p.dtype.itemsize}")
+    return lax.bitcast_convert_type(p, bits) < np.array(np.inf, p.dtype).view(bits)
+
+
 @jax.custom_jvp
 def log_probability(p: Array) -> Array:
-    """`log(p)`, where `log(0)` is `LOG_OF_ZERO` with gradient 0."""
-    return jnp.maximum(jnp.log(p), LOG_OF_ZERO)
+    """`log(p)`, where `log(0)` is `LOG_OF_ZERO` with gradient 0.
+
+    It takes a select, because up to JAX 0.10 a CPU's maximum over a large array drops a NaN.
+    """
+    return jnp.where(p == 0, LOG_OF_ZERO, jnp.log(p))
 
 
 log_probability.defjvps(lambda tangent, _, p: tangent / jnp.where(p == 0, jnp.inf, p))

@@ -46,7 +46,13 @@ from jax import Array, lax
 
 from jaxloss._jax.mapped import mapped_alike
 from jaxloss._jax.wanted import filled
-from jaxloss._math.numerics import compute_type, log_probability, masking_tanh, times
+from jaxloss._math.numerics import (
+    compute_type,
+    is_probability,
+    log_probability,
+    masking_tanh,
+    times,
+)
 from jaxloss._sharding.axes import vary_alike
 from jaxloss._sharding.layout import explicit_sharding, follow
 
@@ -258,8 +264,19 @@ def _unless_unlabelled(values: Array, soft: Array, form: Form) -> Array:
     These inputs are not normalised, so a class index reads only its own entry. The equivalent
     one-hot label must give the same loss.
     """
-    valid = (values >= 0) & (values < jnp.inf) if form.kind == "probs" else ~jnp.isnan(values)
-    return keep(valid | (soft != 0), values, int(form.kind == "probs"))
+    valid = is_probability(values) if form.kind == "probs" else ~jnp.isnan(values)
+    return _replaced(values, valid | (soft != 0), int(form.kind == "probs"))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _replaced(values: Array, kept: Array, other: int) -> Array:
+    return keep(kept, values, other)
+
+
+@_replaced.defjvp
+def _replaced_tangent(other: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The tangent of a replaced entry meets a label of 0, so it needs no select."""
+    return _replaced(*primals, other), tangents[0]
 
 
 def class_terms(block: Block, column: Array, target: Array | None, shift: Array) -> Sums:
@@ -305,6 +322,14 @@ def class_terms(block: Block, column: Array, target: Array | None, shift: Array)
             smoothing_mass = _frozen_at_infinity(keep(block.class_mask, weights), distance)
             smoothing_sum = product(smoothing_mass, distance)
         terms = terms._replace(smoothing_sum=smoothing_sum, smoothing_mass=smoothing_mass)
+    return terms
+
+
+def soft_terms(block: Block) -> Array:
+    """Each entry's term of `soft_sum` for (log-)probabilities, which have no target or shift."""
+    column, shift = columns(block.values, block.form.axis), jnp.zeros((), block.dtype)
+    terms = class_terms(widened(block), column, None, shift).soft_sum
+    assert terms is not None
     return terms
 
 

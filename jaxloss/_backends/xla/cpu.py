@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._backends.xla.gradient import d_logits, masked_cotangent, masked_shift, scrubbed
+from jaxloss._backends.xla.slabs import cut
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._math import stats
 from jaxloss._math.stats import Argmax, Block, RowStats, Sums, keep
@@ -109,6 +110,30 @@ def measure(large: bool, block: Block) -> RowStats:
         sums = jax.tree.map(total, terms._replace(sum_exp_others=None))
         sums = sums._replace(sum_exp_others=whole(terms.sum_exp_others))
     return row.with_sums(stats.with_target(stats.widened(block), row.with_sums(sums), masked=False))
+
+
+def soft_total(block: Block) -> Array:
+    """The sum of `stats.soft_terms` over a large block.
+
+    The library's logarithm is over twice as fast as XLA's, but it cannot run the selects for a
+    probability that is 0 or invalid. Without them such an entry leaves the sum infinite or NaN, and
+    only then is it taken again. Inputs in half precision would first be stored in the compute type.
+    """
+
+    def guarded() -> Array:
+        # XLA would store a logarithm that feeds both the slabs and the classes left over.
+        axis, classes = block.form.axis, block.values.shape[block.form.axis]
+        if classes < _SLABS:
+            return stats.soft_terms(block).sum()
+        even = classes - classes % _SLABS
+        slabs, rest = (stats.soft_terms(cut(block, axis, *x)) for x in ((0, even), (even, classes)))
+        return sum_in_slabs(slabs, axis).sum() + rest.sum()
+
+    assert block.soft is not None
+    if block.form.kind != "probs" or not block.values.dtype == block.soft.dtype == block.dtype:
+        return guarded()
+    total = (block.soft * jnp.log(block.values)).sum()
+    return lax.cond(jnp.isfinite(total), lambda: total, guarded)
 
 
 def _exponentials(column: Array, block: Block, row: RowStats) -> Array:

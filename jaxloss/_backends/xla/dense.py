@@ -19,6 +19,7 @@ from jax import Array, lax
 from jaxloss._backends.base import LossVjp, device_of, lacks
 from jaxloss._backends.xla import cpu, gradient, sweep
 from jaxloss._backends.xla.slabs import is_innermost
+from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._math import stats
 from jaxloss._math.merge import as_a_whole, from_class, merge_stacked
 from jaxloss._math.numerics import poison
@@ -71,6 +72,18 @@ def values_gradient(parts: Parts, block: Block, row: RowStats, d_sums: Sums) -> 
     on_gpu = functools.partial(gradient.gradient, parts) if written else None
     portable, on_cpu = functools.partial(_by_autodiff, parts), _on_cpu(cpu.gradient, parts, block)
     return _by_platform(portable, block, row, d_sums, cuda=on_gpu, cpu=on_cpu)
+
+
+def soft_total(parts: Parts, block: Block) -> Array:
+    """The sum of `stats.soft_terms` over all rows and classes, with its derivative."""
+
+    def definition(block: Block) -> Array:
+        return stats.soft_terms(block).sum()
+
+    if parts != 1 or not _is_large_for_cpu(block.values):
+        return definition(block)
+    total = _by_platform(definition, lax.stop_gradient(block), cpu=cpu.soft_total)
+    return borrow_derivative(total, definition, block)
 
 
 def for_counting(mask: Array, parts: Parts) -> tuple[Callable[..., Array], Callable[..., Array]]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxloss._backends import choice
-from jaxloss._backends.xla.dense import values_gradient
+from jaxloss._backends.xla.dense import sums_alone, values_gradient
 from jaxloss._dense.shards import count_parts, measure, shown_shards
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._jax.mapped import mapped_alike
@@ -50,12 +50,13 @@ def summarise(
 
     route: Measure = on_shard if shards is None else functools.partial(measure, on_shard, shards)
     block, row = _measure(route, block)
-    return block, with_rule(parts, refusing_forward_mode(block), row)
+    anew = shards is None and implementation in (None, "xla")
+    return block, with_rule(parts, refusing_forward_mode(block), row, anew=anew)
 
 
-def with_rule(parts: Parts, block: Block, row: RowStats) -> RowStats:
+def with_rule(parts: Parts, block: Block, row: RowStats, *, anew: bool = False) -> RowStats:
     """Gives statistics that a back end computed for `block` the custom backward pass."""
-    return row.with_sums(_with_vjp(parts, block, row.with_sums(Sums()), row.sums))
+    return row.with_sums(_with_vjp(parts, anew, block, row.with_sums(Sums()), row.sums))
 
 
 def attach(block: Block, row: RowStats, parts: Parts) -> RowStats:
@@ -92,22 +93,26 @@ def _definition(parts: Parts, row: RowStats, block: Block) -> Sums:
     return stats.definition(block, row, masked=parts != 1).sums
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _with_vjp(parts: Parts, block: Block, row: RowStats, sums: Sums) -> Sums:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _with_vjp(parts: Parts, anew: bool, block: Block, row: RowStats, sums: Sums) -> Sums:
     """Returns `sums`, differentiated as `block_sums` is. Only the inputs are saved.
 
-    `row` holds the other statistics, which have no gradient.
+    `row` holds the other statistics, which have no gradient. This body runs only if nothing is
+    differentiated. With `anew`, XLA's back end may then replace sums that it laid out for a
+    gradient, and those are never computed.
     """
+    if anew:
+        sums = sums_alone(parts, block, row.with_sums(sums))
     return mapped_alike(sums, (block, row))
 
 
-def _forward(parts: Parts, block: Block, row: RowStats, sums: Sums) -> tuple[Sums, Any]:
+def _forward(parts: Parts, anew: bool, block: Block, row: RowStats, sums: Sums) -> tuple[Sums, Any]:
     # A second derivative differentiates this rule, and must not see the sums as constants.
     sums = borrow_derivative(sums, functools.partial(_definition, parts), row, block)
     return mapped_alike(sums, (block, row)), (block, row)
 
 
-def _backward(parts: Parts, saved: Any, cotangent: Sums) -> tuple[Block, None, None]:
+def _backward(parts: Parts, anew: bool, saved: Any, cotangent: Sums) -> tuple[Block, None, None]:
     block, row = saved
     values = values_gradient(parts, block, row, cotangent)
     if block.soft is None and block.class_weights is None and block.scale is None:

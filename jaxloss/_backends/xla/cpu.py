@@ -4,6 +4,7 @@ XLA hands a reduction to the YNNPACK library, and first writes its operand to me
 exponentials of float32 logits that is free: they go into the gradient's buffer, and the gradient
 scales them in place. Any other sum would hold a temporary of the logits' size. So in a `large`
 block its terms are first added up across a few slabs of classes, in the loop that computes them.
+Without a gradient, so are the exponentials.
 
 No loop over the logits selects by the row mask, as that keeps LLVM from vectorising short rows.
 Ignored rows are computed like all others, and their results are dropped.
@@ -11,7 +12,7 @@ Ignored rows are computed like all others, and their results are dropped.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,13 +20,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxloss._backends.xla.gradient import d_logits, masked_cotangent, masked_shift, scrubbed
-from jaxloss._backends.xla.slabs import cut
+from jaxloss._backends.xla.slabs import cut, is_innermost
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._math import stats
 from jaxloss._math.stats import Argmax, Block, RowStats, Sums, keep
 
 _SLABS = 8  # XLA stops fusing an operand that is sliced much more often.
+_THIN_SLABS = 32  # The most in `_slab_by_slab`.
+_VECTOR = 8  # The float32 entries in a vector register.
 _TURNS = 16
+
+
+def _reduce_joined(
+    join: Callable[..., Array], reduce: Callable[..., Array], slabs: Sequence[Array], axis: int
+) -> Array:
+    joined = functools.reduce(join, slabs)
+    # This select changes no value. The library cannot run it, and so leaves the joins to XLA's
+    # loop. Otherwise it would take them too, and each slab would be stored for it.
+    return reduce(keep(joined != 0, joined), axis, keepdims=True)
 
 
 def _in_slabs(join: Callable[..., Array], reduce: Callable[..., Array], x: Any, axis: int) -> Array:
@@ -34,10 +46,7 @@ def _in_slabs(join: Callable[..., Array], reduce: Callable[..., Array], x: Any, 
     if not width:
         return reduce(x, axis, keepdims=True)
     slabs = [lax.slice_in_dim(x, i * width, (i + 1) * width, axis=axis) for i in range(_SLABS)]
-    joined = functools.reduce(join, slabs)
-    # This select changes no value. The library cannot run it, and so leaves the joins to XLA's
-    # loop. Otherwise it would take them too, and each slab would be stored for it.
-    result = reduce(keep(joined != 0, joined), axis, keepdims=True)
+    result = _reduce_joined(join, reduce, slabs, axis)
     rest = lax.slice_in_dim(x, _SLABS * width, size, axis=axis)
     return join(result, reduce(rest, axis, keepdims=True)) if size % _SLABS else result
 
@@ -112,6 +121,44 @@ def measure(large: bool, block: Block) -> RowStats:
     return row.with_sums(stats.with_target(stats.widened(block), row.with_sums(sums), masked=False))
 
 
+def _slab_by_slab(terms_of: Callable[..., Any], block: Block, *others: Any) -> Any:
+    """The sums over classes of `terms_of(block, *others)`, whose terms are costly to compute.
+
+    `sum_in_slabs` cuts the terms, so XLA stores them if there are many slabs or any classes are
+    left over. This cuts their operands, and so takes longer to compile.
+    """
+    axis, classes = block.form.axis, block.values.shape[block.form.axis]
+    width = max(-(-classes // _THIN_SLABS), 2)  # XLA stores each term if no reduction is left.
+    if is_innermost(block.values, axis):
+        width = -(-width // _VECTOR) * _VECTOR
+    terms_of = jax.jit(terms_of)  # Slabs of one width are traced once.
+    slabs = [
+        terms_of(*cut((block, *others), axis, start, min(start + width, classes)))
+        for start in range(0, classes, width)
+    ]
+
+    def total(*terms: Array) -> Array:
+        whole, rest = terms[: classes // width], terms[classes // width :]
+        sums = (_reduce_joined(lax.add, jnp.sum, x, axis) for x in (whole, rest) if x)
+        return functools.reduce(lax.add, sums)
+
+    return jax.tree.map(total, *slabs)
+
+
+def sums_alone(block: Block, row: RowStats) -> Sums:
+    """The sums of `measure` for a large block without a gradient, and so without its buffer."""
+    if block.form.softcap is not None or row.has_nan is not None:
+        return row.sums  # Those took no buffer, or have been read already.
+    found = _slab_by_slab(_exponential_terms, block, _columns(True, block), row.with_sums(Sums()))
+    total, entropy = jax.tree.map(functools.partial(keep, block.row_mask), found)
+    return row.sums._replace(sum_exp_others=total, entropy_sum=entropy)
+
+
+def _exponential_terms(block: Block, column: Array, row: RowStats) -> tuple[Array, Array | None]:
+    terms = _terms(block, column, row)
+    return terms.sum_exp_others, terms.entropy_sum
+
+
 def soft_total(block: Block) -> Array:
     """The sum of `stats.soft_terms` over a large block.
 
@@ -121,13 +168,7 @@ def soft_total(block: Block) -> Array:
     """
 
     def guarded() -> Array:
-        # XLA would store a logarithm that feeds both the slabs and the classes left over.
-        axis, classes = block.form.axis, block.values.shape[block.form.axis]
-        if classes < _SLABS:
-            return stats.soft_terms(block).sum()
-        even = classes - classes % _SLABS
-        slabs, rest = (stats.soft_terms(cut(block, axis, *x)) for x in ((0, even), (even, classes)))
-        return sum_in_slabs(slabs, axis).sum() + rest.sum()
+        return _slab_by_slab(stats.soft_terms, block).sum()
 
     assert block.soft is not None
     if block.form.kind != "probs" or not block.values.dtype == block.soft.dtype == block.dtype:

@@ -74,6 +74,13 @@ def values_gradient(parts: Parts, block: Block, row: RowStats, d_sums: Sums) -> 
     return _by_platform(portable, block, row, d_sums, cuda=on_gpu, cpu=on_cpu)
 
 
+def sums_alone(parts: Parts, block: Block, row: RowStats) -> Sums:
+    """The sums that `measure` put in `row`, formed anew where that pays without a gradient."""
+    if not (_on_cpu(cpu.measure, parts, block) and _is_large_for_cpu(block.values)):
+        return row.sums
+    return _by_platform(lambda _, row: row.sums, block, row, cpu=cpu.sums_alone)
+
+
 def soft_total(parts: Parts, block: Block) -> Array:
     """The sum of `stats.soft_terms` over all rows and classes, with its derivative."""
 

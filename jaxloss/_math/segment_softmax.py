@@ -82,35 +82,44 @@ def _softmax_backward(saved: tuple[Array, Segments], cotangent: Array) -> tuple[
 
 def _normalise(
     distance: Array, segments: Segments, *others: Array
-) -> tuple[Array, Array, Array, list[Array]]:
-    """The log-softmax and, for each segment, the log-sum-exp of `distance`, whether it has a
-    softmax, and its sums of `others`.
+) -> tuple[Array, Array, list[Array]]:
+    """For each segment, by how much its sum of `exp(distance)` exceeds 1, whether it has a softmax,
+    and its sums of `others`.
 
     Each maximum's `exp(0) = 1` is summed separately, so that a tiny remainder is not rounded away.
     """
     top = (distance == 0).astype(distance.dtype)
     remainder, tops, *sums = segments.sums(jnp.exp(distance) - top, top, *others)
     occupied = remainder + tops != 0  # Also true of NaN, which must reach the gradient.
-    log_total = jnp.log1p(remainder + (tops - occupied.astype(tops.dtype)))
-    log_p = jnp.where(distance == -jnp.inf, -jnp.inf, distance - segments.spread(log_total))
-    return log_p, log_total, occupied, sums
+    return remainder + (tops - occupied.astype(tops.dtype)), occupied, sums
 
 
-def _through_log_softmax(log_p: Array, cotangent: Array, total: Array, rest: Array) -> Array:
-    """The vjp `cotangent - p * total`. At a dominant entry, `rest` is `total - cotangent`."""
-    p, dominant = jnp.exp(log_p), log_p > _DOMINANT
-    return jnp.where(dominant, -cotangent * jnp.expm1(log_p) - p * rest, cotangent - p * total)
+def _log_probabilities(distance: Array, excess: Array, segments: Segments) -> Array:
+    return jnp.where(distance == -jnp.inf, -jnp.inf, distance - segments.spread(jnp.log1p(excess)))
+
+
+def _through_log_softmax(
+    p: Array, miss: Array, dominant: Array, cotangent: Array, total: Array, rest: Array
+) -> Array:
+    """The vjp `cotangent - p * total`, in a form that does not cancel at a `dominant` entry.
+
+    There `miss` is `1 - p`, and `rest` is `total - cotangent`.
+    """
+    return jnp.where(dominant, cotangent * miss - p * rest, cotangent - p * total)
 
 
 def _log_softmax_forward(x: Array, segments: Segments) -> tuple[Array, Any]:
-    log_p, _, occupied, _ = _normalise(_distances(x, segments), segments)
+    distance = _distances(x, segments)
+    excess, occupied, _ = _normalise(distance, segments)
+    log_p = _log_probabilities(distance, excess, segments)
     return log_p, (log_p, occupied, segments)
 
 
 def _log_softmax_backward(saved: Any, cotangent: Array) -> tuple[Array, None]:
     log_p, occupied, segments = saved
-    sums = segments.sums(cotangent, jnp.where(log_p > _DOMINANT, 0, cotangent))
-    gradient = _through_log_softmax(log_p, cotangent, *map(segments.spread, sums))
+    p, miss, dominant = jnp.exp(log_p), -jnp.expm1(log_p), log_p > _DOMINANT
+    sums = map(segments.spread, segments.sums(cotangent, jnp.where(dominant, 0, cotangent)))
+    gradient = _through_log_softmax(p, miss, dominant, cotangent, *sums)
     return jnp.where(segments.spread(occupied), gradient, 0), None
 
 
@@ -118,25 +127,35 @@ def _cross_entropy_forward(x: Array, labels: Array, segments: Segments) -> tuple
     """The results of `cross_entropy`, with the loss on the first shard only.
 
     With `d` the distances and `L` their log-sum-exp, the loss is `sum(labels) * L + sum(labels *
-    -d)`. Neither term is negative, so nothing cancels. All sums take one scatter, and they include
+    -d)`. Neither term is negative, so nothing cancels. The sums are taken together, and include
     those that the backward pass needs.
     """
     distance = _distances(x, segments)
     # The derivative in the label of an impossible entry would be infinite, and counts as 0.
     labels = jnp.where(distance == -jnp.inf, lax.stop_gradient(labels), labels)
     terms = times(labels, -distance), labels, jnp.where(distance == 0, 0, labels)
-    log_p, log_total, occupied, (linear, mass, rest) = _normalise(distance, segments, *terms)
-    loss = mass * log_total + linear
+    excess, occupied, (linear, mass, rest) = _normalise(distance, segments, *terms)
+    loss = mass * jnp.log1p(excess) + linear
     if segments.axes:
         loss = jnp.where(shard_start(1, segments.axes) == 0, loss, 0)  # See `cross_entropy`.
     results = loss, lax.stop_gradient(mass), occupied
-    return results, (log_p, labels, mass, rest, occupied, segments)
+    return results, (distance, labels, excess, mass, rest, occupied, segments)
 
 
 def _cross_entropy_backward(saved: Any, cotangents: Any) -> tuple[Array, Array, None]:
-    log_p, labels, mass, rest, occupied, segments = saved
-    factor = segments.spread(jnp.where(occupied, -cotangents[0], 0))
-    d_x = _through_log_softmax(log_p, labels, segments.spread(mass), segments.spread(rest))
+    """Takes `p` from the exponentials `e` of the forward pass and their excess `R`.
+
+    Then `p = e / (1 + R)` and `1 - p = (R + (1 - e)) / (1 + R)`. A maximum is dominant if `R < 1`.
+    Its `1 - e` is exactly 0, so `1 - p` keeps its digits without an `expm1` for each entry.
+    """
+    distance, labels, excess, mass, rest, occupied, segments = saved
+    log_p = _log_probabilities(distance, excess, segments)
+    tables = jnp.where(occupied, -cotangents[0], 0), excess, mass, rest
+    factor, excess, mass, rest = map(segments.spread, tables)
+    relative, inverse = jnp.exp(distance), 1 / (1 + excess)
+    p = jnp.where(distance == -jnp.inf, 0, relative * inverse)
+    miss = (excess + (1 - relative)) * inverse
+    d_x = _through_log_softmax(p, miss, (distance == 0) & (excess < 1), labels, mass, rest)
     return factor * d_x, factor * jnp.where(log_p == -jnp.inf, 0, log_p), None
 
 

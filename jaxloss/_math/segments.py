@@ -38,6 +38,18 @@ _SUM = _Operation(0, jnp.sum, jax.ops.segment_sum, "add", lax.psum)
 _MAX = _Operation(-np.inf, jnp.max, jax.ops.segment_max, "max", lax.pmax)
 
 
+class Tuning(NamedTuple):
+    """The choices that suit a compiler. They affect speed and rounding only."""
+
+    # An identity for integers that several steps read, which may keep them from being recomputed.
+    store: Callable[[Array], Array] = lambda x: x
+    whole_blocks: bool = False  # See `_reduce_runs`.
+    sums_apart: bool = False  # See `Segments.sums`.
+
+
+_UNTUNED = Tuning()
+
+
 class Slots(NamedTuple):
     """Intermediate accumulators. A long segment has several, which share its scatter updates."""
 
@@ -60,6 +72,7 @@ class Segments:
     count: int = dataclasses.field(metadata={"static": True})
     axes: Axes = dataclasses.field(metadata={"static": True})
     vmap_sizes: AxisSizes = dataclasses.field(metadata={"static": True})  # For `with_axes_bound`.
+    tuning: Tuning = dataclasses.field(metadata={"static": True})
 
     def inside(self) -> Array:
         return self.ids < self.count
@@ -68,7 +81,13 @@ class Segments:
         return self._reduce(_SUM, x)
 
     def sums(self, *arrays: Array) -> list[Array]:
-        """The sums of several arrays of one shape, in one scatter and one collective."""
+        """The sums of several arrays of one shape, in one scatter and one collective.
+
+        Tables of a few segments stay in a cache, so there the tuning may prefer a scatter for each.
+        """
+        few = self.slots is not None and self.slots.segment is None
+        if few and self.tuning.sums_apart and not self.axes:
+            return [self.sum(x) for x in arrays]
         table = self.sum(jnp.stack(arrays, -1))
         return [table[..., i] for i in range(len(arrays))]
 
@@ -89,7 +108,8 @@ class Segments:
     def _reduce(self, operation: _Operation, x: Array) -> Array:
         rows, slots = self.count + 1, self.slots
         if slots is None:
-            table = _reduce_runs(operation, x, jnp.where(self.inside(), self.ids, rows), rows)
+            ids = jnp.where(self.inside(), self.ids, rows)
+            table = _reduce_runs(operation, x, ids, rows, self.tuning.whole_blocks)
         elif slots.segment is None:
             copies = _count_copies(x.shape[0])
             partial = operation.segment(x, slots.of_entry, copies * rows)
@@ -100,24 +120,27 @@ class Segments:
         return operation.collective(table, self.axes) if self.axes else table
 
 
-def from_ids(ids: Array, count: int, part: Part, *, are_sorted: bool) -> Segments:
+def from_ids(
+    ids: Array, count: int, part: Part, tuning: Tuning = _UNTUNED, *, are_sorted: bool
+) -> Segments:
     """Segments from int32 ids in `[-1, count]`. The order affects speed and rounding only."""
-    return _group(jnp.where(ids < 0, count, ids), count, part, are_sorted)
+    return _group(jnp.where(ids < 0, count, ids), count, part, tuning, are_sorted)
 
 
-def from_offsets(offsets: Array, size: int, part: Part) -> Segments:
+def from_offsets(offsets: Array, size: int, part: Part, tuning: Tuning = _UNTUNED) -> Segments:
     """The spans between ascending offsets. Empty ones are dropped, which renumbers the rest."""
     count, first = offsets.shape[0] - 1, shard_start(size, part.axes)
     starts = jnp.where(offsets[:-1] < offsets[1:], offsets[:-1], -1)
-    position = first + jnp.arange(size, dtype=jnp.int32)
+    ids = _run_numbers(starts - first, size, tuning.store)
+    position = first + jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
     inside = (position >= offsets[0]) & (position < offsets[-1])
-    ids = _run_numbers(starts - first, size)
     if part.axes:
         ids += ((starts >= 0) & (starts < first)).sum(dtype=jnp.int32)
-    return _group(jnp.where(inside, ids, count), count, part, are_sorted=True)
+    ids = lax.slice_in_dim(tuning.store(jnp.where(inside, ids, count)).ravel(), 0, size)
+    return _group(ids, count, part, tuning, are_sorted=True)
 
 
-def _group(ids: Array, count: int, part: Part, are_sorted: bool) -> Segments:
+def _group(ids: Array, count: int, part: Part, tuning: Tuning, are_sorted: bool) -> Segments:
     # To cut entries that it has sharded into blocks, the compiler would gather them. Slots avoid
     # that, so such entries use slots even if they are sorted.
     size = at_most(ids.shape[0])
@@ -127,7 +150,7 @@ def _group(ids: Array, count: int, part: Part, are_sorted: bool) -> Segments:
         _copy_segments if few and count <= _FEW_SEGMENTS and size <= _FEW_ENTRIES else _make_slots
     )
     slots = make(ids, count) if dealt else None
-    return Segments(ids, slots, count, part.axes, vmap_axis_sizes(part.axes))
+    return Segments(ids, slots, count, part.axes, vmap_axis_sizes(part.axes), tuning)
 
 
 def _look_up(table: Array, ids: Array) -> Array:
@@ -140,26 +163,34 @@ def as_bits(positions: Array, width: int, count: int) -> Array:
     return jax.ops.segment_sum(bits, positions // width, count)
 
 
-def _run_numbers(starts: Array, size: int) -> Array:
+def _run_numbers(
+    starts: Array, size: int, store: Callable[[Array], Array] = _UNTUNED.store
+) -> Array:
     """For each position, the rank of the last of the distinct `starts` at or before it.
 
     The starts become one bit each, so the running count is a short scan over words and a
-    population count, which XLA fuses into its consumers. Negative starts are skipped.
+    population count, which XLA fuses into its consumers. Negative starts are skipped. The result
+    has a row of positions for each word, so it may run past `size`.
     """
     words = as_bits(starts, _BLOCK, (size + _BLOCK - 1) // _BLOCK)
     counts = lax.population_count(words).astype(jnp.int32)
-    before = jnp.cumsum(counts, dtype=jnp.int32) - counts
-    word, bit = divmod(jnp.arange(size, dtype=jnp.uint32), np.uint32(_BLOCK))
-    within = lax.population_count(_look_up(words, word) << (np.uint32(_BLOCK - 1) - bit))
-    return _look_up(before, word) + within.astype(jnp.int32) - 1
+    before = store(jnp.cumsum(counts, dtype=jnp.int32) - counts)
+    later = np.uint32(_BLOCK - 1) - lax.broadcasted_iota(jnp.uint32, (1, _BLOCK), 1)
+    within = lax.population_count(words[:, None] << later).astype(jnp.int32)
+    return before[:, None] + within - 1
 
 
-def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Array:
+def _reduce_runs(
+    operation: _Operation, x: Array, ids: Array, count: int, whole_blocks: bool = False
+) -> Array:
     """Reduces by segment, using a tree reduction wherever equal ids are adjacent.
 
     In each block of `_BLOCK` entries, those with the block's first id are reduced densely and
     become one entry of the next level. Only the others are scattered. With sorted ids, that is
     fewer than `_BLOCK` for each segment and level.
+
+    With `whole_blocks`, a block that has several ids is scattered entirely. That is up to twice as
+    many entries, but the dense reduction reads `x` as it is, with no select.
     """
     table, most = None, at_most(x.shape[0])
     while True:
@@ -169,6 +200,7 @@ def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Arr
         if most:
             block_ids = lax.slice_in_dim(ids, 0, whole).reshape(count_of_blocks, _BLOCK)
             joins = block_ids == block_ids[:, :1]
+            joins = joins.all(1, keepdims=True) if whole_blocks else joins
             direct = jnp.concatenate([jnp.where(joins, count, block_ids).reshape(whole), direct])
         if table is None:
             table = operation.segment(x, direct, count)
@@ -177,8 +209,12 @@ def _reduce_runs(operation: _Operation, x: Array, ids: Array, count: int) -> Arr
         if not most:
             return table
         blocks = lax.slice_in_dim(x, 0, whole).reshape(count_of_blocks, _BLOCK, *x.shape[1:])
-        blocks = jnp.where(leading(joins, blocks.ndim), blocks, operation.unit)
-        x, ids = operation.dense(blocks, axis=1).astype(x.dtype), block_ids[:, 0]
+        if whole_blocks:
+            ids = jnp.where(joins, block_ids[:, :1], count)[:, 0]
+        else:
+            ids = block_ids[:, 0]
+            blocks = jnp.where(leading(joins, blocks.ndim), blocks, operation.unit)
+        x = operation.dense(blocks, axis=1).astype(x.dtype)
 
 
 def _scatter_over(position: Array, choices: Array | int) -> Array:
@@ -217,4 +253,5 @@ def _make_slots(ids: Array, count: int) -> Slots:
     total = count + size // _SLOT
     position = jnp.arange(size, dtype=jnp.int32)
     of_entry = _look_up(first, ids) + _scatter_over(position, _look_up(slots, ids))
-    return Slots(jnp.where(ids < count, of_entry, total), _run_numbers(first, total))
+    segment = lax.slice_in_dim(_run_numbers(first, total).ravel(), 0, total)
+    return Slots(jnp.where(ids < count, of_entry, total), segment)

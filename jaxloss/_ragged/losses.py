@@ -11,6 +11,7 @@ from jax import Array
 from jaxloss import _checks as checks
 from jaxloss._backends import choice
 from jaxloss._backends.report import reporting_jit
+from jaxloss._backends.xla.segments import tuning_for
 from jaxloss._jax.faults import reported
 from jaxloss._math import segment_softmax as core
 from jaxloss._math import segments
@@ -58,7 +59,7 @@ def softmax_of_sequences(
     size, mesh = x.shape[0] * bound_size(axes), mesh_of((x, table))
 
     def on_part(part: Part, x: Array, offsets: Array) -> Array:
-        groups = segments.from_offsets(offsets, x.shape[0], part)
+        groups = segments.from_offsets(offsets, x.shape[0], part, tuning_for(x))
         scores, _ = _scores(x, groups, None)
         return core.softmax(scores, groups, autodiff=implementation == "autodiff").astype(x.dtype)
 
@@ -90,7 +91,8 @@ def softmax_of_segments(
     function = core.log_softmax if log else core.softmax
 
     def on_part(part: Part, x: Array, ids: Array, mask: Array | None) -> Array:
-        groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=are_sorted)
+        ids = checks.saturate(ids, count)
+        groups = segments.from_ids(ids, count, part, tuning_for(x), are_sorted=are_sorted)
         scores, present = _scores(x, groups, mask)
         result = function(scores, groups, autodiff=autodiff)
         # The select keeps the cotangents of absent entries out of their segment's sum.
@@ -113,7 +115,8 @@ def loss_of_segments(
     autodiff: bool,
 ) -> Array:
     def on_part(part: Part, x: Array, labels: Array, ids: Array, mask: Array | None) -> Any:
-        groups = segments.from_ids(checks.saturate(ids, count), count, part, are_sorted=False)
+        ids = checks.saturate(ids, count)
+        groups = segments.from_ids(ids, count, part, tuning_for(x), are_sorted=False)
         scores, present = _scores(x, groups, mask)
         labels = jnp.where(present, labels.astype(scores.dtype), 0)
         labels = poison(labels, reported(labels < 0, "segment labels must not be negative"))

@@ -167,6 +167,18 @@ def test_probabilities(form, soft, kind):
 
 
 @axis_types
+def test_soft_labels_on_probabilities_with_no_option(kind):
+    mesh = cpu_mesh(kind=kind)
+    x, labels = problem((4, 1024), soft=True)
+    x = jax.nn.softmax(x)
+    want = oracle.dense(x, labels, kind="probs")
+    both = jax.value_and_grad(jaxloss.cross_entropy_from_probs)
+    value, gradient = run_in_place(both, *(place(mesh, a, "data", "model") for a in (x, labels)))
+    close(value, want.loss)
+    close(gradient, want.gradient)
+
+
+@axis_types
 @styles
 def test_other_inputs_may_lie_any_way_and_get_gradients(style, kind):
     mesh = cpu_mesh(kind=kind)

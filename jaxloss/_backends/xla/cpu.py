@@ -149,6 +149,8 @@ def sums_alone(block: Block, row: RowStats) -> Sums:
     """The sums of `measure` for a large block without a gradient, and so without its buffer."""
     if block.form.softcap is not None or row.has_nan is not None:
         return row.sums  # Those took no buffer, or have been read already.
+    if block.values.dtype != block.dtype:
+        return row.sums  # The maximum has stored the widened logits, and that buffer serves again.
     found = _slab_by_slab(_exponential_terms, block, _columns(True, block), row.with_sums(Sums()))
     total, entropy = jax.tree.map(functools.partial(keep, block.row_mask), found)
     return row.sums._replace(sum_exp_others=total, entropy_sum=entropy)

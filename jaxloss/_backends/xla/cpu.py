@@ -31,10 +31,17 @@ _VECTOR = 8  # The float32 entries in a vector register.
 _TURNS = 16
 
 
+def _in_pairs(join: Callable[..., Array], slabs: Sequence[Array]) -> Array:
+    """Joins as a balanced tree, in which a term of a sum is rounded the fewest times."""
+    if not (half := len(slabs) // 2):
+        return slabs[0]
+    return join(_in_pairs(join, slabs[:half]), _in_pairs(join, slabs[half:]))
+
+
 def _reduce_joined(
     join: Callable[..., Array], reduce: Callable[..., Array], slabs: Sequence[Array], axis: int
 ) -> Array:
-    joined = functools.reduce(join, slabs)
+    joined = _in_pairs(join, slabs)
     # This select changes no value. The library cannot run it, and so leaves the joins to XLA's
     # loop. Otherwise it would take them too, and each slab would be stored for it.
     return reduce(keep(joined != 0, joined), axis, keepdims=True)

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxloss._backends.planner import Plan
 from jaxloss._jax.mapped import largest_over_examples
 from jaxloss._math.rows import Rows
-from jaxloss._math.selection import positions, put_rows, take_rows
+from jaxloss._math.selection import inverted, numbered, positions, put_rows, take_rows
 from jaxloss._math.stats import keep
 from jaxloss._sharding.axes import Arrays, vary_alike
 
@@ -80,8 +80,8 @@ class Packing(NamedTuple):
         saved = lax.fori_loop(jnp.zeros_like(steps), steps, move, vary_alike(list(saved), live))
         held = put_rows(targets.ravel(), self.tokens, take_rows(sources.ravel(), self.tokens))
         held = keep(row < limit, held, tokens + row)
-        rows = put_rows(held, jnp.full_like(self.rows, capacity), row)
-        return Packing(held, rows, jnp.minimum(self.used, limit), self.shapes), saved
+        used = jnp.minimum(self.used, limit)
+        return Packing(held, inverted(held, tokens), used, self.shapes), saved
 
     def _spans(self) -> list[tuple[int, int]]:
         ends = itertools.accumulate((n * size for n, size in self.shapes), initial=0)
@@ -94,18 +94,18 @@ def pack(rows: Rows, plan: Plan, shapes: Sequence[tuple[Any, int]], *, only_live
     A token's rank depends on neither, so passes with different chunks agree on which are theirs.
     """
     tokens, capacity = rows.row_mask.shape[0], sum(n * size for n, size in shapes)
-    position, counts = jnp.arange(capacity, dtype=jnp.int32), rows.row_mask[:, 0]
+    counts = rows.row_mask[:, 0]
     if plan.parts == (tokens,) == (plan.chunk,) and tokens <= _FEW:
+        position = jnp.arange(capacity, dtype=jnp.int32)
         held = keep(counts, position, tokens + position)
         return Packing(held, held, counts.sum(dtype=jnp.int32), shapes)
     rank = _ranks(rows) - plan.first
     if only_live and rows.live is not None:
         counts &= rows.live[:, 0] & (rank >= 0)
-        rank = _numbered(counts)
+        rank = numbered(counts)
     counts &= (rank >= 0) & (rank < sum(plan.parts))  # The chunks may have room for more.
     rank = keep(counts, rank, capacity)
-    held = (tokens + position).at[rank].set(jnp.arange(tokens, dtype=jnp.int32), mode="drop")
-    return Packing(held, rank, counts.sum(dtype=jnp.int32), shapes)
+    return Packing(inverted(rank, capacity), rank, counts.sum(dtype=jnp.int32), shapes)
 
 
 def in_chunks_of_no_weight(rows: Rows, chunk: int) -> Array:
@@ -120,10 +120,6 @@ def _ranks(rows: Rows) -> Array:
     # With no labels and no mask it is a constant, and XLA would spend seconds on folding the sums.
     counts = lax.optimization_barrier(rows.row_mask[:, 0])
     if rows.weights is None:
-        return _numbered(counts)
+        return numbered(counts)
     early = counts & (rows.weights[:, 0] != 0)
-    return keep(early, _numbered(early), early.sum(dtype=jnp.int32) + _numbered(counts & ~early))
-
-
-def _numbered(chosen: Array) -> Array:
-    return chosen.cumsum(dtype=jnp.int32) - 1
+    return keep(early, numbered(early), early.sum(dtype=jnp.int32) + numbered(counts & ~early))

@@ -41,10 +41,20 @@ def positions(chosen: Array, batch: int) -> tuple[Array, Array]:
     Those after them are out of range.
     """
     size = -(-chosen.shape[0] // batch) * batch
-    position = jnp.arange(size, dtype=jnp.int32)
-    rank = jnp.where(chosen, chosen.cumsum(dtype=jnp.int32) - 1, size)
-    found = put_rows(rank, size + position, position[: chosen.shape[0]])
+    found = inverted(jnp.where(chosen, numbered(chosen), size), size)
     return found.reshape(-1, batch), chosen.sum(dtype=jnp.int32)
+
+
+def numbered(chosen: Array) -> Array:
+    """Numbers the positions where `chosen` holds from 0. The others may get any number."""
+    return chosen.cumsum(dtype=jnp.int32) - 1
+
+
+def inverted(places: Array, size: int) -> Array:
+    """For each of `size` places, its position in `places`, or else one that is out of range."""
+    count = places.shape[0]
+    absent = count + jnp.arange(size, dtype=jnp.int32)
+    return put_rows(places, absent, jnp.arange(count, dtype=jnp.int32))
 
 
 def take_rows(at: Array, tree: Tree) -> Tree:

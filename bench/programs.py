@@ -62,9 +62,9 @@ def group_size(attributes: str) -> int:
 
 
 def bytes_sent(program: Compiled) -> float:
-    """What one device sends if each collective runs once, as a ring."""
-    total = 0.0
-    for match in _COLLECTIVE.finditer(program.as_text() or ""):
+    """What one device sends, as a ring. A loop of unknown length is taken to run once."""
+    text, total = program.as_text() or "", 0.0
+    for match in _COLLECTIVE.finditer(text):
         result, name, rest = match.groups()
         arrays, group = _arrays(result), group_size(rest)
         if "-start(" in match[0] and (name != "all-reduce" or "((" in result):
@@ -72,8 +72,20 @@ def bytes_sent(program: Compiled) -> float:
             arrays = arrays[len(arrays) // 2 :]  # The first half are the operands.
         share = (group - 1) / group
         factors = {"all-reduce": 2 * share, "reduce-scatter": group - 1, "collective-permute": 1}
-        total += factors.get(name, share) * sum(entries * width for entries, width in arrays)
+        nbytes = sum(entries * width for entries, width in arrays)
+        total += _runs(text, match.start()) * factors.get(name, share) * nbytes
     return total
+
+
+def _runs(text: str, position: int) -> int:
+    """How often the instruction at `position` runs, from the lengths of the loops around it."""
+    start = text.rfind("\n\n", 0, position)
+    name = re.escape(text[start:position].split()[0])  # That of its computation.
+    caller = re.search(rf"[={{ ]{name}(?![\w.-]).*", text[position:])
+    if name == "ENTRY" or caller is None:
+        return 1
+    length = re.search(r'"known_trip_count":\{"n":"(\d+)"', caller[0])
+    return (int(length[1]) if length else 1) * _runs(text, position + caller.start())
 
 
 def bytes_held(program: Compiled) -> int:

@@ -29,12 +29,12 @@ from jaxloss._sharding.layout import (
     explicit_spec,
 )
 
-# The names that frameworks give to the axes of context and of tensor parallelism.
+# The names that frameworks give to the axes of data, context and tensor parallelism.
+_DATA = re.compile(r"data|batch|replica|dp|zero|expert|(^|_)ep($|_)")
 _SEQUENCE = re.compile(r"(^|_)(context|sequence|seq|cp|sp)($|_)")
 _TENSOR = re.compile(r"tensor|model|vocab|tp")
 _FEWEST_CLASSES = 512  # A shard with fewer saves too little to split the classes on a guess.
-# A split within this factor of the best is as good, if the names suggest it. They suggest
-# the tokens for every axis but a tensor axis.
+# A split within this factor of the best is as good, if the names suggest it.
 _TIE = 1.25
 
 
@@ -149,6 +149,12 @@ def _class_axes(
     mesh: AnyMesh, free: Axes, classes: Axes, sharing: Axes, tokens: int, width: int
 ) -> Axes:
     """Which `free` axes join those of the `classes`. The others of `sharing` split the tokens."""
+    suggested = tuple(filter(_TENSOR.fullmatch, free))
+    if len(sharing) > 1 and not (classes or suggested):
+        # Of several axes, the last may be a tensor axis by another name. To miss that costs more
+        # than to assume it: XLA makes no reduce-scatter for a weight that is split both ways, and
+        # so would send the whole float32 gradient twice.
+        suggested = tuple(n for n in free[-1:] if not (_DATA.search(n) or _SEQUENCE.search(n)))
 
     def rows(more: Axes) -> float:
         count = count_shards(mesh, classes + more)
@@ -156,7 +162,7 @@ def _class_axes(
             return math.inf
         others = tuple(n for n in sharing if n not in classes + more)
         found = tokens / count_shards(mesh, others) + width / count
-        return found / _TIE if more == tuple(filter(_TENSOR.fullmatch, free)) else found
+        return found / _TIE if more == suggested else found
 
     # On a tie the later axes win, since a mesh has its nearest devices along those.
     counts = range(len(free) + 1)

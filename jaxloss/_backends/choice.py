@@ -119,6 +119,8 @@ def _schedule(planner: Planner, summed: bool) -> tuple[Schedule, str]:
     other: Schedule = "fast" if summed and planner.rows_pay else "lean"
     if not isinstance(sizes.tokens, int):
         return other, ", since the number of tokens is symbolic"
+    if sizes.has_rounds and other == "fast":
+        return other, ", since it gathers the tokens in rounds"
     if sizes.chunk and not sizes.budget:
         return "stored" if sizes.tokens <= sizes.chunk else other, ", for the memory of one chunk"
     plan = planner.plan("stored")

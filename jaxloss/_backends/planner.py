@@ -74,7 +74,7 @@ class Sizes(NamedTuple):
     matmuls: tuple[Matmuls, ...]  # The head's, and any teacher's.
     has_adapter: bool
     weight_dtype: np.dtype  # As the caller holds it.
-    is_widened: bool  # It was gathered in the matmuls' type and widened; see `_head/shards.py`.
+    is_widened: bool  # It was gathered in the matmuls' type and widened; see `_head/exchange.py`.
     is_cast: bool  # It reaches the loops in another type than the matmuls'.
     is_alone: bool  # The result is a sum, and no other device adds to the weight's gradient.
     is_full: bool  # The call has no labels or mask by which a token could be ignored.
@@ -84,6 +84,7 @@ class Sizes(NamedTuple):
     schedule: Schedule | None
     budget: int | None
     trains_weight: bool = True  # Only a derivative rule can tell that it does not.
+    has_rounds: bool = False  # "fast" would gather the tokens a few at a time.
 
     @property
     def whole_rows(self) -> bool:

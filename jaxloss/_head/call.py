@@ -15,9 +15,10 @@ from jaxloss._backends.base import HeadBackend
 from jaxloss._backends.planner import Footprint, Purpose, Sizes
 from jaxloss._backends.report import reporting_jit
 from jaxloss._head import schedules
+from jaxloss._head.exchange import Rounds
 from jaxloss._head.placement import Placement, unshared
 from jaxloss._head.reader import ByDefinition, Conclude, Reader, Reading
-from jaxloss._head.shards import on_shards
+from jaxloss._head.shards import Ungathered, on_shards
 from jaxloss._jax.mapped import mapped_alike, refusing_spmd_names, vmap_axis_sizes
 from jaxloss._jax.target import warning_if_split
 from jaxloss._math.head import Head
@@ -57,6 +58,7 @@ class Shard:
     sizes: Sizes
     backend: HeadBackend
     schedule: Schedule | None  # None forms all the logits at once.
+    ungathered: Ungathered | None
 
     def read(self, reader: Reader) -> Reading:
         """The reading of each token, which can take any cotangent."""
@@ -73,8 +75,9 @@ class Shard:
         """The tokens' losses, which "fast" has already summed, and their aux."""
         if self.schedule != "fast":
             return conclude(self.tile, *self.read(reader)[:2])
-        passes = self._passes(reader, self.tile.options.vocab_axes)
-        return schedules.fast(passes, conclude, self.tile)
+        hidden, rounds = self.ungathered or (self.tile.head.hidden, None)
+        passes = self._passes(reader, self.tile.options.vocab_axes, rounds)
+        return schedules.fast(passes, conclude, self.tile.with_head(hidden=hidden))
 
     def reduced(
         self, losses: RowLosses
@@ -91,9 +94,10 @@ class Shard:
     def with_tile(self, tile: Tile) -> "Shard":
         return dataclasses.replace(self, tile=tile)
 
-    def _passes(self, reader: Reader, axes: Axes) -> schedules.Passes:
+    def _passes(self, reader: Reader, axes: Axes, rounds: Rounds | None = None) -> schedules.Passes:
         definition = ByDefinition(choice.differentiable_backend(self.tile), reader)
-        return schedules.Passes(reader, definition, self.sizes, axes, vmap_axis_sizes(axes))
+        sizes = self.sizes._replace(tokens=rounds.tokens) if rounds else self.sizes
+        return schedules.Passes(reader, definition, sizes, axes, vmap_axis_sizes(axes), rounds)
 
 
 # It returns results for each token, as `[tokens, ...]`, and totals.
@@ -114,7 +118,9 @@ def run_in_place(
     """`run_head` without its `jit`, for an `on_shard` that closes over traced values."""
     placement, weight_dtype = settings.placement, head.weight.dtype
 
-    def on_device(tile: Tile, is_widened: bool) -> tuple[Arrays, Arrays]:
+    def on_device(
+        tile: Tile, is_widened: bool, ungathered: Ungathered | None
+    ) -> tuple[Arrays, Arrays]:
         weight, matmuls = tile.head.weight, tile.head.matmuls
         sizes = Sizes(
             tile.head.shape[0],
@@ -134,9 +140,10 @@ def run_in_place(
             chunk=settings.chunk_size,
             schedule=settings.schedule,
             budget=settings.memory_budget,
+            has_rounds=ungathered is not None,
         )
         return choice.with_head_backend(
-            lambda *chosen: on_shard(Shard(tile, sizes, *chosen)),
+            lambda backend, schedule: on_shard(Shard(tile, sizes, backend, schedule, ungathered)),
             tile,
             sizes,
             settings.is_lean,
@@ -150,7 +157,7 @@ def run_in_place(
         placement and any(placement.gather_weight_over)
     )
     tile = _whole_tile(head, teacher, inputs, placement)
-    return on_shards(on_device, tile, placement, settings.reduce_dtype, widens)
+    return on_shards(on_device, tile, placement, settings.reduce_dtype, widens, settings.chunk_size)
 
 
 def _whole_tile(

@@ -53,7 +53,7 @@ class Loop:
     plan: Plan
     need: Tile  # The gradients that the step returns.
     axes: Axes  # Those of the step's collectives.
-    is_widened: bool  # The weight is to get the matmuls' type back; see `shards.py`.
+    is_widened: bool  # The weight is to get the matmuls' type back; see `exchange.py`.
     join: Callable[[Tile, Arrays, Arrays], Arrays]  # The results for the classes of two strips.
 
     def __call__(
@@ -153,7 +153,7 @@ class Loop:
                     (each[-1], total, part, kept)
                 )
             dtype = into.dtype if len(parts) == 1 and total is None else strip.head.dtype
-            is_first = not number and not self.plan.first
+            is_first = not number and not self.plan.first and total is None
             before = WeightSum(dtype, total, None if is_first else jnp.zeros((), bool))
             found = self._over_chunks(strip, part, results, kept, before, so_far)
             total = found.gradient.head.weight

@@ -26,6 +26,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxloss._backends.planner import Plan, Purpose, Sizes, even_size
+from jaxloss._head.exchange import Rounds
 from jaxloss._head.loop import Found, Loop
 from jaxloss._head.packing import in_chunks_of_no_weight
 from jaxloss._head.reader import ByDefinition, Conclude, Reader, Reading, vjp
@@ -52,6 +53,7 @@ class Passes:
     sizes: Sizes
     axes: Axes  # Those of the collectives in a step.
     vmap_sizes: AxisSizes  # Of those of `axes` that a `vmap` binds.
+    rounds: Rounds | None = None  # Only for "fast". `sizes` then counts the tokens of one round.
 
     def run(
         self,
@@ -74,7 +76,11 @@ class Passes:
         given = given if reader is self.definition else lax.stop_gradient(given)
         on_tile = functools.partial(step, reader, need)
         loop = Loop(on_tile, plan, need, self.axes, self.sizes.is_widened, reader.join)
-        found = with_axes_bound(loop, self.vmap_sizes)(*given)
+        if self.rounds is None:
+            found = with_axes_bound(loop, self.vmap_sizes)(*given)
+        else:
+            in_rounds = functools.partial(self.rounds.run, loop)
+            found = with_axes_bound(in_rounds, self.vmap_sizes)(given[0])
         return found._replace(results=mapped_alike(found.results, given[0], self.axes))
 
     def plan(self, purpose: Purpose, need: Tile | None = None) -> Plan:
@@ -382,11 +388,13 @@ def _fast_backward(
 
     with jax.numpy_dtype_promotion("standard"):  # A row loss's arguments have types of their own.
         scaled = map_tile(
-            gradient,
+            gradient.with_head(hidden=None) if passes.rounds else gradient,
             by_token=lambda x: x * keep(row_mask, factor),
             by_class=by_class,
             shared=lambda x: x * factor,
         )
+    if passes.rounds is not None and (d_hidden := gradient.head.hidden) is not None:
+        scaled = scaled.with_head(hidden=d_hidden * keep(passes.rounds.own(row_mask), factor))
     d_weight, axis = gradient.head.weight, gradient.head.matmuls.class_axis
     # A cast would fuse with the scaling, but a collective needs the product in memory. XLA writes
     # that over the result of a loop only in another loop.

@@ -1,16 +1,6 @@
-"""Puts the fused head's operands in a `shard_map`, and decides what its collectives send.
-
-An operand that shards share is gathered in the matmuls' type, and its gradient is summed in the
-`reduce_dtype`. But JAX gives a gradient the type of its operand. So such an operand is *widened*
-again after the gather. XLA cancels that against the cast before the matmuls, so no wide copy is
-made.
-
-Under Auto axes the compiler makes the reduce-scatter of the weight's gradient from an all-reduce
-and a slice. It does so on a GPU, if the gradient goes on to be split as the weight is.
-"""
+"""Puts the fused head's operands in a `shard_map`, and gives each device its tile."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,16 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 
+from jaxloss._head.exchange import Exchange, Rounds
 from jaxloss._head.placement import Placement
-from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._math.tile import Tile, map_tile
-from jaxloss._sharding.axes import Arrays, shard_start, vary, varying
+from jaxloss._sharding.axes import Arrays, shard_start, varying
 from jaxloss._sharding.layout import (
     Layout,
-    axes_of,
-    constrain,
     count_shards,
     explicit_spec,
     fold,
@@ -40,45 +28,6 @@ from jaxloss._sharding.layout import (
 )
 
 
-class Exchange(NamedTuple):
-    """The types in which devices exchange the hidden states or the weight."""
-
-    gathered: np.dtype
-    summed: np.dtype
-
-    @property
-    def wide(self) -> np.dtype:
-        with jax.numpy_dtype_promotion("standard"):
-            return jnp.promote_types(self.gathered, self.summed)
-
-    def placed(self, x: Array, layout: Layout, mesh: Any) -> Array:
-        """Outside the `shard_map`: `x` in `layout`, for which the compiler may gather it."""
-        narrow = lax.stop_gradient(x).astype(self.gathered)
-        if narrow.dtype.itemsize < x.dtype.itemsize:
-            narrow = lax.optimization_barrier(narrow)  # Or XLA may cast after the gather.
-        narrow, auto = place(narrow, layout, mesh), axes_of(mesh, AxisType.Auto)
-        if narrow.dtype != self.wide or narrow.dtype != x.dtype:
-            of_auto = [tuple(name for name in axes if name in auto) for axes in layout]
-            narrow = constrain(narrow, dict(enumerate(of_auto)), mesh)
-        values = narrow.astype(self.wide)
-        return borrow_derivative(values, lambda x: place(x.astype(self.wide), layout, mesh), x)
-
-    def shared(self, x: Array, layout: Layout, axes: frozenset[Any]) -> Array:
-        """Inside it: `x`, gathered over `layout` and varying over `axes`.
-
-        The transposes of those two steps are a reduce-scatter and an all-reduce of its result.
-        """
-
-        def in_type(dtype: np.dtype, x: Array) -> Array:
-            x = vary(x.astype(dtype), axes)
-            for axis, names in enumerate(layout):
-                x = lax.all_gather(x, names, axis=axis, tiled=True) if names else x
-            return x.astype(self.wide)
-
-        values = in_type(self.gathered, lax.stop_gradient(x))
-        return borrow_derivative(values, functools.partial(in_type, self.summed), x)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Entry:
     """How one array enters the `shard_map`."""
@@ -87,17 +36,26 @@ class _Entry:
     exchange: Exchange | None = None
 
 
+class Ungathered(NamedTuple):
+    """A device's own hidden states, as `[tokens, features]`, and the rounds that gather them."""
+
+    hidden: Array
+    rounds: Rounds
+
+
 def on_shards(
-    function: Callable[[Tile, bool], tuple[Arrays, Arrays]],
+    function: Callable[[Tile, bool, Ungathered | None], tuple[Arrays, Arrays]],
     tile: Tile,
     placement: Placement | None,
     reduce_dtype: np.dtype | None,
     widens_weight: bool,
+    chunk: int | None,
 ) -> tuple[Arrays, Arrays]:
     """Calls `function` on each device's tile, with the batch flattened, and says if it is widened.
 
     It returns results for each token, which get the batch shape back here, and totals. Classes and
-    tokens are padded with zeros until they divide evenly over their shards.
+    tokens are padded with zeros until they divide evenly over their shards. If it is also given
+    ungathered hidden states and uses only those, the tile's are never gathered.
     """
     leader, matmuls, asked = tile.head.hidden, tile.head.matmuls, reduce_dtype is not None
     batch = leader.shape[:-1]
@@ -105,13 +63,17 @@ def on_shards(
 
     def local(tile: Tile, axes: frozenset[Any], gathers: tuple[Layout | None, ...]) -> Any:
         """The hidden states and the weight are widened where `gathers` has a layout."""
+        ungathered = None
+        if rounds := Rounds.plan(exchange, tile, gathers[0] or (), chunk):
+            own = exchange.shared(tile.head.hidden, (), axes)
+            ungathered = Ungathered(lax.collapse(own, 0, -1), rounds)
         hidden, weight = (
             x if layout is None else exchange.shared(x, layout, axes)
             for x, layout in zip((tile.head.hidden, tile.head.weight), gathers, strict=True)
         )
         tile, shape = tile.with_head(hidden=hidden, weight=weight), hidden.shape[:-1]
         flat = map_tile(tile, by_token=lambda x: x.reshape(math.prod(shape), x.shape[-1]))
-        each, totals = function(flat, gathers[1] is not None)
+        each, totals = function(flat, gathers[1] is not None, ungathered)
         return jax.tree.map(lambda x: x.reshape((*shape, *x.shape[1:])), each), totals
 
     if placement is None or math.prod(batch) == 0:

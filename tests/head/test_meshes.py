@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
-from bench.programs import collectives
+from bench.programs import bytes_held, bytes_sent, collectives
 from tests import oracle
 from tests.helpers import (
     AUTO,
@@ -214,3 +215,110 @@ def test_results_for_each_token(kind, batch, rows):
 
     placed = place(mesh, hidden, *rows), place(mesh, table, "model"), place(mesh, labels, *rows)
     jax.tree.map(near, run(*placed, mesh=mesh, vocab_axis_name="model"), run(hidden, table, labels))
+
+
+GATHERED = {"vocab_axis_name": ("data", "model"), "batch_axis_name": P("data", "model")}
+
+
+@pytest.fixture
+def tokens_move(monkeypatch):
+    """Has the head gather the tokens, even where the weight is smaller."""
+    monkeypatch.setattr("jaxloss._head.placement._weight_is_smaller", lambda *_: False)
+
+
+def has_rounds(program):
+    return any(c.nested and c.name == "all-gather" for c in collectives(program))
+
+
+@pytest.mark.parametrize(
+    ("kind", "batch", "dtype", "names"),
+    [
+        (AUTO, (4, 28), np.float32, GATHERED),
+        (EXPLICIT, (6, 20), np.float32, GATHERED),
+        (AUTO, (5, 21), jnp.bfloat16, GATHERED),
+        (AUTO, (2, 61), np.float32, GATHERED | {"batch_axis_name": "data"}),
+        (AUTO, (6, 44), np.float32, GATHERED | {"vocab_axis_name": "model"}),
+    ],
+    ids=["auto", "explicit", "padded", "one axis gathers", "one axis splits the classes"],
+)
+@pytest.mark.usefixtures("tokens_move")
+def test_tokens_that_are_gathered_in_rounds(kind, batch, dtype, names):
+    mesh, (arrays, options, want) = cpu_mesh(kind=kind), make_case(dtype, 200, batch)
+    ignored = (arrays[3] < 0) | ~options["mask"]
+    arrays[0][ignored] = np.nan
+    with jax.set_mesh(mesh):
+        arrays = [place(mesh, x) for x in arrays]
+        program = compiled(with_gradients(**options, **names), *arrays)
+        got = program(*arrays)
+    assert has_rounds(program)
+    check_values(got, want, 1e-5 if dtype == np.float32 else 2**-7)
+    assert not np.asarray(got[1][0])[ignored].any()
+
+
+@pytest.mark.kernel
+@pytest.mark.usefixtures("tokens_move")
+def test_the_kernels_in_rounds():
+    hidden, table, _, labels = head_problem((2, 160), 64, 256, dtype=jnp.bfloat16)
+    labels[:, :80] = -100  # The first round has no token.
+    options = GATHERED | {"mesh": cpu_mesh((2, 1)), "chunk_size": 128}
+
+    def loss(hidden, table):
+        return jaxloss.linear_cross_entropy(
+            hidden, table, labels, implementation="mosaic_gpu", **options
+        )
+
+    program = compiled(jax.value_and_grad(loss, (0, 1)), hidden, table)
+    (value, gradients), want = program(hidden, table), oracle.linear(hidden, table, labels)
+    assert has_rounds(program)
+    close(value, want.loss)
+    for got, wanted in zip(gradients, want.gradients[:2], strict=True):
+        near(got, wanted, 2**-7)
+
+
+def test_other_derivatives_in_rounds():
+    """Those of a token's weight, of a shared scalar and of second order, and an infinite scale."""
+    hidden, table, _, labels = head_problem((4, 28), FEATURES, 200)
+    arguments = hidden, table, np.linspace(0.5, 2, labels.size, dtype=np.float32), np.float32(0.7)
+
+    def derivatives(*arguments, **options):
+        def loss(hidden, table, weights, temperature):
+            more = {"weights": weights.reshape(labels.shape), "temperature": temperature}
+            return jaxloss.linear_cross_entropy(hidden, table, labels, **more, **options)
+
+        scaled = jax.grad(lambda x: jnp.inf * loss(x, *arguments[1:]))(arguments[0])
+        return jax.jvp(jax.grad(loss, range(4)), arguments, arguments), scaled
+
+    options = GATHERED | {"mesh": cpu_mesh(), "chunk_size": CHUNK}
+    program = compiled(functools.partial(derivatives, **options), *arguments)
+    got, scaled = program(*arguments)
+    assert has_rounds(program) and not np.asarray(scaled)[labels < 0].any()
+    jax.tree.map(near, got, jax.jit(derivatives)(*arguments)[0])
+
+
+def lowered_step(mesh, shape, rows, columns, **options):
+    """For float32 arrays with `shape` as their tokens, features and classes."""
+    (tokens, features, classes), shardings = (
+        shape,
+        [NamedSharding(mesh, x) for x in (rows, columns)],
+    )
+    step = jax.grad(functools.partial(jaxloss.linear_cross_entropy, **options), (0, 1))
+    return jax.jit(step, out_shardings=tuple(shardings)).lower(
+        jax.ShapeDtypeStruct((tokens, features), "float32", sharding=shardings[0]),
+        jax.ShapeDtypeStruct((classes, features), "float32", sharding=shardings[1]),
+        jax.ShapeDtypeStruct((tokens,), "int32", sharding=shardings[0]),
+    )
+
+
+def test_rounds_hold_less_than_the_gathered_tokens_and_send_them_once():
+    shape, names = (32768, 4096, 65536), {"vocab_axis_name": "x", "batch_axis_name": "x"}
+    step = functools.partial(lowered_step, cpu_mesh((8,), names=("x",)), shape, P("x"), P("x"))
+    gathered = 4 * shape[0] * shape[1]
+    program, whole = step(**names).compile(), step(**names, schedule="stored").compile()
+    assert bytes_held(program) < bytes_held(whole) - 2 * gathered
+    assert bytes_sent(program) == pytest.approx(2 * gathered * 7 / 8, rel=0.01)
+
+
+@pytest.mark.parametrize(("names", "classes"), [(("x", "y"), 2048), (("data", "fsdp"), 8192)])
+def test_a_last_axis_of_an_unknown_name_takes_the_classes_in_a_tie(names, classes):
+    step = lowered_step(cpu_mesh(names=names), (16384, 16, 8192), P(names), P())
+    assert f"tensor<{classes}x16xf32>" in re.search(r"manual_axes=.*", step.as_text())[0]

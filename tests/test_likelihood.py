@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jaxloss
 from tests import oracle
@@ -118,6 +119,30 @@ def test_soft_labels_with_no_other_option(kind, route):
     jax.tree.map(close, found, want)
     (value, gradients), _ = found
     assert np.isfinite(value) and not np.any(gradients[0][1]) and not np.any(gradients[1][1])
+
+
+@kinds
+@pytest.mark.parametrize("route", [contextlib.nullcontext, cpu_slabs])
+def test_what_has_no_label_stays_out_of_derivatives(kind, route):
+    """That is an ignored row, and an invalid entry. Zero times their NaN or inf would be NaN."""
+    x, labels = f32([[0.5, NAN], [0.5, 0.5], [NAN, 0]]), f32([[1, 0], [0, 0], [0, 0]])
+    loss = functools.partial(FUNCTIONS[kind], labels=labels)
+    with route():
+        gradient = jax.jit(jax.grad(lambda x: INF * loss(x)))(x)
+        tangent = f32([[1, NAN], [NAN, INF], [NAN, NAN]])
+        _, slope = jax.jvp(functools.partial(loss, implementation="autodiff"), (x,), (tangent,))
+    assert gradient.tolist() == [[-INF, 0], [0, 0], [0, 0]]
+    assert slope == (-2 if kind == "probs" else -1)
+
+
+@pytest.mark.parametrize("route", [contextlib.nullcontext, cpu_slabs])
+def test_checkify_passes_a_zero_probability_with_no_label(route):
+    p = f32([[0, 0.5, 0.5]] * 2)
+    step = checkify.checkify(jax.value_and_grad(FUNCTIONS["probs"]), checkify.float_checks)
+    with route():
+        error, (value, _) = jax.jit(step)(p, p)
+    assert error.get() is None
+    close(value, np.log(2))
 
 
 def test_zero_label_at_minus_infinity():

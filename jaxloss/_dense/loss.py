@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxloss._backends import choice
 from jaxloss._backends.report import reporting_jit
@@ -115,14 +115,9 @@ def _as_one_sum(block: Block, rows: Rows, options: Options) -> Array:
     """Such a loss, with no step for each row between the entries and their sum.
 
     XLA then writes the gradient in the loop of that sum on a GPU, whatever the number of classes.
-    The ignored rows are those without labels, whose terms are 0 as it is. That leaves the gradient
-    in their labels to mask, by a select which XLA drops from the value.
     """
-    assert block.soft is not None
     choice.dense_backend(block.values, block.form, options.implementation)  # For the log.
-    soft = keep(rows.row_mask, block.soft, lax.stop_gradient(block.soft))
-    parts = count_parts(block.values, block.form.axis)
-    total = soft_total(parts, block.replace(soft=soft, row_mask=None))
+    total = soft_total(count_parts(block.values, block.form.axis), block)
     losses = with_shares(0 - total, None, rows)
     return reduce_rows(losses, options.reduction, options.normalizer, options.batch_axes)[0]
 

@@ -265,18 +265,7 @@ def _unless_unlabelled(values: Array, soft: Array, form: Form) -> Array:
     one-hot label must give the same loss.
     """
     valid = is_probability(values) if form.kind == "probs" else ~jnp.isnan(values)
-    return _replaced(values, valid | (soft != 0), int(form.kind == "probs"))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _replaced(values: Array, kept: Array, other: int) -> Array:
-    return keep(kept, values, other)
-
-
-@_replaced.defjvp
-def _replaced_tangent(other: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The tangent of a replaced entry meets a label of 0, so it needs no select."""
-    return _replaced(*primals, other), tangents[0]
+    return keep(valid | (soft != 0), values, int(form.kind == "probs"))
 
 
 def class_terms(block: Block, column: Array, target: Array | None, shift: Array) -> Sums:

@@ -118,9 +118,9 @@ def check(function, *arrays):
 
 
 def on_one_device(name, **options):
-    return jax.jit(jax.value_and_grad(functools.partial(CALLS[name], **options), (0, 1)))(
-        HIDDEN, TABLE, LABELS
-    )
+    """On a CPU, like the mesh, since a GPU would round the operands of its matmuls."""
+    step = jax.jit(jax.value_and_grad(functools.partial(CALLS[name], **options), (0, 1)))
+    return step(*jax.device_put((HIDDEN, TABLE, LABELS), jax.devices("cpu")[0]))
 
 
 @axis_types

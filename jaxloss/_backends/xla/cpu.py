@@ -23,6 +23,7 @@ from jaxloss._backends.xla.gradient import d_logits, masked_cotangent, masked_sh
 from jaxloss._backends.xla.slabs import cut, is_innermost
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._math import stats
+from jaxloss._math.numerics import LOG_OF_ZERO
 from jaxloss._math.stats import Argmax, Block, RowStats, Sums, keep
 
 _SLABS = 8  # XLA stops fusing an operand that is sliced much more often.
@@ -171,9 +172,9 @@ def _exponential_terms(block: Block, column: Array, row: RowStats) -> tuple[Arra
 def soft_total(block: Block) -> Array:
     """The sum of `stats.soft_terms` over a large block.
 
-    The library's logarithm is over twice as fast as XLA's, but it cannot run the selects for a
-    probability that is 0 or invalid. Without them such an entry leaves the sum infinite or NaN, and
-    only then is it taken again. Inputs in half precision would first be stored in the compute type.
+    The library's logarithm is over twice as fast as XLA's, but it cannot run the select for an
+    invalid probability. Without that, such an entry leaves the sum infinite or NaN, and only then
+    is it taken again. Inputs in half precision would first be stored in the compute type.
     """
 
     def guarded() -> Array:
@@ -182,7 +183,9 @@ def soft_total(block: Block) -> Array:
     assert block.soft is not None
     if block.form.kind != "probs" or not block.values.dtype == block.soft.dtype == block.dtype:
         return guarded()
-    total = (block.soft * jnp.log(block.values)).sum()
+    # The library's maximum may drop a NaN, so the root makes the floor NaN wherever the log is.
+    floor = LOG_OF_ZERO + jnp.sqrt(block.values)
+    total = (block.soft * jnp.maximum(jnp.log(block.values), floor)).sum()
     return lax.cond(jnp.isfinite(total), lambda: total, guarded)
 
 

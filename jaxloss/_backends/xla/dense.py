@@ -82,14 +82,24 @@ def sums_alone(parts: Parts, block: Block, row: RowStats) -> Sums:
 
 
 def soft_total(parts: Parts, block: Block) -> Array:
-    """The sum of `stats.soft_terms` over all rows and classes, with its derivative."""
+    """The sum of `stats.soft_terms` over all classes and the rows that count, with its derivative.
 
-    def definition(block: Block) -> Array:
+    Only rows without labels may be ignored. Their terms are 0 as it is, so the value needs no mask.
+    The derivative does, as their tangents may be NaN and the cotangent may be infinite.
+    """
+
+    def unmasked(block: Block) -> Array:
         return stats.soft_terms(block).sum()
 
-    if parts != 1 or not _is_large_for_cpu(block.values):
-        return definition(block)
-    total = _by_platform(definition, lax.stop_gradient(block), cpu=cpu.soft_total)
+    def definition(block: Block) -> Array:
+        terms = stats.soft_terms(block.replace(row_mask=None))
+        return stats.keep(block.row_mask, terms.sum(block.form.axis, keepdims=True)).sum()
+
+    entries = lax.stop_gradient(block.replace(row_mask=None))
+    if parts == 1 and _is_large_for_cpu(block.values):
+        total = _by_platform(unmasked, entries, cpu=cpu.soft_total)
+    else:
+        total = unmasked(entries)
     return borrow_derivative(total, definition, block)
 
 

@@ -11,8 +11,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jaxloss
+from jaxloss._head.exchange import Rounds
 from jaxloss.check import __main__ as cli
-from jaxloss.check import calls, float64, platforms, problems
+from jaxloss.check import calls, float64, platforms, problems, timing
 from jaxloss.check.places import Place
 from tests.meshes import check_worker
 from tests.meshes.test_distributed import run_together
@@ -59,9 +60,11 @@ def test_on_one_device(check):
 
 
 @pytest.mark.oldest_jax
-def test_every_call_on_a_mesh(check):
+def test_every_call_on_a_mesh(check, monkeypatch):
+    taken, run = [], Rounds.run
+    monkeypatch.setattr(Rounds, "run", lambda *args: taken.append(args[0]) or run(*args))
     status, rows, printed = check(calls.CALLS, devices=8)
-    assert status == 0, printed
+    assert status == 0 and taken, printed
     assert {(row["Devices"], row["Result"]) for row in rows} == {("mesh 2 x 4", "ok")}
     assert len({row["Call"].partition("(")[0] for row in rows}) == 6
     for row in rows[-2:]:
@@ -155,6 +158,12 @@ def test_plain_jax_computes_the_same_loss(call):
     with jax.default_matmul_precision("highest"):
         value = jax.jit(call.plain)(*(x for x, _ in problem.inputs))
     assert float64.worst_error(value, problem.expected[0]) < 1e-5
+
+
+def test_calls_on_a_cpu_mesh_are_not_queued():
+    x = Place.of(jax.devices("cpu")).put(np.ones((512, 4096), np.float32), P("data", "model"))
+    runner = timing.jax_runner(lambda x: jnp.tan(jnp.sin(x)).sum(), x)
+    assert runner.call().is_ready()
 
 
 def test_every_copy_of_a_result_is_compared():

@@ -30,7 +30,7 @@ class Call(NamedTuple):
 def by_masked_sum(logits: Array, labels: Array) -> Array:
     """Cross entropy in plain JAX, which finds the label's logit in a way that any mesh allows.
 
-    With a gather in its place, as in optax, an H100 holds three times the memory.
+    With a gather in its place, as in optax, an H100 is slower and holds half as much again.
     """
     is_label = lax.broadcasted_iota(labels.dtype, logits.shape, labels.ndim) == labels[..., None]
     return jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)
@@ -64,6 +64,7 @@ CALLS = [
     Call("sequence_softmax", problems.sequences, "float32", {}),
     Call("sequence_softmax", problems.sequences, "float32", _KERNEL, on_mesh=False),
     Call("linear_cross_entropy", problems.head, "float32", _EXACT | {"schedule": "fast"}),
+    Call("linear_cross_entropy", problems.head_by_class, "float32", _EXACT | {"chunk_size": 64}),
     Call("linear_cross_entropy", problems.head, "bfloat16", _EACH | {"schedule": "lean"}),
     Call("linear_cross_entropy", problems.head, "bfloat16", {}, plain_mean),
     Call("linear_cross_entropy", problems.head, "bfloat16", _EACH, plain_losses),

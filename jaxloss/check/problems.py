@@ -104,3 +104,9 @@ def head(shape: Shape, dtype: str, mean: bool) -> Problem:
     inputs = [(hidden[order], P("data")), (table, P("model")), tokens.labels(labels[order])]
     expected = [tokens.value(losses[order]), tokens.factors[:, None] * d_hidden[order], d_table]
     return Problem(shape, inputs, tokens.cotangent, expected)
+
+
+def head_by_class(shape: Shape, dtype: str, mean: bool) -> Problem:
+    """FSDP by class. With a short chunk, four devices or more gather these tokens in rounds."""
+    problem = head(Shape(4 * shape.tokens, shape.features, 8 * shape.tokens), dtype, mean)
+    return problem._replace(inputs=[(x, P(("data", "model"))) for x, _ in problem.inputs])

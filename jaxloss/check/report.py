@@ -1,5 +1,6 @@
 """Writes a run as Markdown, for a terminal or a bug report."""
 
+import json
 import platform
 import re
 from collections.abc import Iterable, Iterator
@@ -23,11 +24,13 @@ def opening(settings: Settings) -> Iterator[str]:
     yield f"- Devices: {jax.device_count()} x {device_name()}{memory}"
     yield f"- Processes: {jax.process_count()}, on {platform.system()}"
     limits = " and ".join(f"{x:.0e} in {dtype}" for dtype, x in settings.tolerances.items())
-    yield "- Error: that of the value / the gradients against float64, relative, in the worst row."
-    yield f"  It may be {limits}. Values are always float32."
+    yield "- Error: that of the value / the gradients against float64, in the worst row, relative"
+    yield "  to that row or to the average row, whichever is larger. Values are always float32."
+    yield f"  A call passes with at most {limits}."
     yield "- The head's input is tokens x features x classes. Its times are for the loss and both"
     yield "  gradients, and its memory is what a device holds beyond the inputs and results."
-    yield f"- One label in {IGNORED_EVERY} is ignored. A mesh splits the tokens x the classes."
+    yield f"- One label in {IGNORED_EVERY} is ignored. A mesh splits the tokens x the classes, and"
+    yield "  both are rounded up to sizes that it divides."
     yield ""
     yield _cells(_COLUMNS)
     yield "|---" * len(_COLUMNS) + "|"
@@ -61,7 +64,7 @@ def _product(sizes: Iterable[int]) -> str:
 
 
 def _name(outcome: Outcome) -> str:
-    options = ", ".join(f'{key}="{value}"' for key, value in outcome.call.options.items())
+    options = ", ".join(f"{key}={json.dumps(value)}" for key, value in outcome.call.options.items())
     return f"`{outcome.call.function}({options})`"
 
 

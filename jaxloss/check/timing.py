@@ -27,8 +27,11 @@ def jax_runner(function: Callable[..., Any], *args: Any) -> Runner:
     start = time.perf_counter()
     compiled = jax.jit(function).lower(*args).compile()
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
+    # With many calls in their queues, a CPU's devices can deadlock in a collective.
+    devices = set().union(*(x.device_set for x in jax.tree.leaves(compiled.output_shardings)))
+    is_cpu_mesh = len(devices) > 1 and all(device.platform == "cpu" for device in devices)
     return Runner(
-        lambda: compiled(*args),
+        lambda: jax.block_until_ready(compiled(*args)) if is_cpu_mesh else compiled(*args),
         jax.block_until_ready,
         lambda result: jax.tree.leaves(result[:2]),
         lambda: None if memory is None else memory.temp_size_in_bytes,

@@ -64,6 +64,13 @@ def _log_probs(logits: Array, labels: Any, **options: Any) -> Any:
     return jaxloss.log_probs(logits, labels, **options)
 
 
+def _pop_reduction(options: dict[str, Any], logits: Array) -> dict[str, Any]:
+    """Takes out the options that say how the tokens' losses are reduced."""
+    names = {"weights", "reduction", "normalizer", "batch_axis_name"} & set(options)
+    reduce = {name: options.pop(name) for name in names}
+    return reduce | {"weights": _by_row(reduce["weights"], logits)}
+
+
 def _token_loss(
     token_loss: Callable[..., Any],
     logits: Array,
@@ -75,9 +82,7 @@ def _token_loss(
     **options: Any,
 ) -> Any:
     """The log-probabilities become token arguments of a head with one class and no effect."""
-    names = {"weights", "reduction", "normalizer", "batch_axis_name"} & set(options)
-    reduce = {name: options.pop(name) for name in names}
-    reduce["weights"] = _by_row(reduce["weights"], logits)
+    reduce = _pop_reduction(options, logits)
     found = _log_probs(logits, labels, return_entropy=with_entropy, **options)
     found = found if with_entropy else (found,)
 
@@ -102,8 +107,7 @@ def _row_loss(
     row_loss: Callable[..., Any], logits: Array, *token_args: Any, has_aux: bool, **options: Any
 ) -> Any:
     """The tokens' losses become the token argument of a head that only reduces them."""
-    names = {"weights", "reduction", "normalizer", "batch_axis_name"} & set(options)
-    reduce, batch = {name: options.pop(name) for name in names}, logits.shape[:-1]
+    reduce, batch = _pop_reduction(options, logits), logits.shape[:-1]
 
     def for_each_token(x: Any) -> Array:
         return jnp.broadcast_to(x := jnp.asarray(x), (*batch, *x.shape[len(batch) :]))
@@ -115,7 +119,7 @@ def _row_loss(
     result = _token_by_token(of_token, logits, {"args": args}, reduction="none", **options)
     losses, aux = result if has_aux else (result, None)
     head = functools.partial(jaxloss.linear_token_loss, lambda _, loss: loss)
-    reduce["weights"], options["ignore_index"] = _by_row(reduce["weights"], logits), None
+    options["ignore_index"] = None
     loss = _on_one_class(head, losses, np.zeros(batch, np.int32), options, losses, **reduce)
     return (loss, aux) if has_aux else loss
 

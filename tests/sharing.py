@@ -1,9 +1,8 @@
 """Shares the suite between CI's two versions of JAX, and records that no test falls between them.
 
 `--share oldest` and `--share newest` each take half of a test's cases, unless a marker says
-otherwise. Both take a quick test with one case. Of a slow test with several parameters they take
-enough cases to try each value of each. Of a `sampled` test they take half as many, and the
-kernels' interpreter runs fewer still.
+otherwise. Of a slow test with several parameters they take enough cases to try each value of each.
+Of a `sampled` test they take half as many, and the kernels' interpreter runs fewer still.
 With `--ledger DIR`, a run lists the tests that some share should run in `DIR/wanted.*`, and those
 that it ran in `DIR/ran.*`.
 """
@@ -61,8 +60,8 @@ def takers(items):
             whole = [item for item in cases if item.get_closest_marker("every_jax")]
             cases = whole or cases[: -(-len(cases) // SAMPLED)]
             found |= dict.fromkeys(cases, TAKEN_BY[marker])
-        elif marker or (len(cases) == 1 and not cases[0].get_closest_marker("slow")):
-            found |= dict.fromkeys(cases, TAKEN_BY.get(marker, SHARES))
+        elif marker:
+            found |= dict.fromkeys(cases, TAKEN_BY[marker])
         else:
             step = 2 if cases[0].get_closest_marker("sampled") else 1
             turns = enumerate(covering(cases)[::step], hashlib.sha256(name.encode()).digest()[0])

@@ -49,6 +49,7 @@ def test_every_tiling_lowers(name):
 
 
 @pytest.mark.parametrize("name", [name for name in SHAPES | LARGE_SHAPES if name != "one class"])
+@pytest.mark.sampled
 def test_every_tiling_lowers_with_soft_labels(name):
     def loss(x, soft):
         return jaxloss.cross_entropy(x, soft, axis=1, return_metrics=True, **OPTIONS, **KERNEL)

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import json
+from fractions import Fraction
 from pathlib import Path
 
 from bench.harness import FLOOR
@@ -32,6 +33,7 @@ _KINDS = {
     "head": "fused head",
 }
 _FASTER, _SLOWER = "#0b6fb8", "#d1495b"
+_TICKS = [Fraction(2) ** power for power in range(-6, 2)]
 
 
 def ratio(case: Record) -> float | None:
@@ -45,34 +47,36 @@ def draw(*runs: Record) -> Figure:
     panels: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
     for run in runs:
         check_format(run)
+    newest_first = sorted(runs, key=lambda run: run["versions"]["jaxloss"], reverse=True)
+    for run in sorted(newest_first, key=lambda run: run["size"] == "cpu"):
         for case in run["cases"]:
             if (found := ratio(case)) is not None:
                 label = f"{case['suite']} {case['name']}"
                 kind = next(kind for start, kind in _KINDS.items() if label.startswith(start))
-                panel = panels[f"{run['device']}\nJAX {run['versions']['jax']}"]
-                panel.setdefault(kind, []).append(found)
+                title = "{}, jaxloss {jaxloss}, JAX {jax}".format(run["device"], **run["versions"])
+                panels[title].setdefault(kind, []).append(found)
     if not panels:
         raise ValueError("no case in these runs timed both jaxloss and a peer")
 
-    kinds = [kind for kind in _KINDS.values() if any(kind in panel for panel in panels.values())]
-    figure = Figure(figsize=(2 + 2.6 * len(panels), 1.2 + 0.3 * len(kinds)), layout="constrained")
-    grid = figure.subplots(1, len(panels), sharex=True, sharey=True, squeeze=False)
-    for axes, (title, panel) in zip(grid[0], panels.items(), strict=True):
+    # The panels lie one above another, so that the labels keep their size in a column of text.
+    heights = [len(panel) + 1 for panel in panels.values()]
+    figure = Figure(figsize=(8, 0.8 + 0.26 * sum(heights)), layout="constrained")
+    grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
+    for axes, (title, panel) in zip(grid[:, 0], panels.items(), strict=True):
+        kinds = [kind for kind in _KINDS.values() if kind in panel]
         for kind, ratios in panel.items():
             colours = [_SLOWER if each > 1 else _FASTER for each in ratios]
-            axes.scatter(ratios, [kinds.index(kind)] * len(ratios), 24, colours, alpha=0.75)
+            axes.scatter(ratios, [kinds.index(kind)] * len(ratios), 30, colours, alpha=0.75)
         axes.axvline(1, color="black", linewidth=0.6)
         axes.set_xscale("log", base=2)
-        axes.set_xticks([1 / 16, 1 / 4, 1, 4], ["1/16", "1/4", "1", "4"])
-        axes.set_yticks(range(len(kinds)), kinds, fontsize=9)
+        axes.set_xticks(list(map(float, _TICKS)), list(map(str, _TICKS)))
+        axes.set_yticks(range(len(kinds)), kinds, fontsize=11)
         axes.set_ylim(len(kinds) - 0.5, -0.5)
-        axes.set_title(title, fontsize=9)
+        axes.set_title(title, fontsize=11, loc="left")
         axes.grid(axis="y", linewidth=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-    text = (
-        "jaxloss's time / the fastest peer's. One dot for each shape; red where jaxloss is slower."
-    )
-    figure.supxlabel(text, fontsize=9)
+    text = "jaxloss's time over the fastest peer's. One dot for each shape; red where it is slower."
+    figure.supxlabel(text, fontsize=11)
     return figure
 
 

@@ -1,64 +1,142 @@
 """Fills in the tables of docs/performance.md from the runs that are stored in bench/results.
 
-A comment above each table holds the arguments of `table`, as JSON.
+A comment above each table names its entry in `TABLES`.
 """
 
+import functools
 import json
 import re
 from pathlib import Path
+from typing import NamedTuple
 
+from bench import jax_peers
+from bench.calls import MASKED_SUM
 from bench.report import Record, check_format, spread
 
 _RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
-_TABLE = re.compile(r"(<!-- (\{.*\}) -->\n\n)(?:\|.*\n)*")
+_TABLE = re.compile(r"(<!-- ([\w-]+) -->\n\n)(?:\|.*\n)*")
 _SHOWN_SPREAD = 0.025  # A smaller spread is left out.
+_PLAIN = ("plain JAX", "optax", "jax.numpy", "jax.ops")
+_IN_JAX = (*_PLAIN, MASKED_SUM, *jax_peers.NAMES)
+_IN_TORCH = ("torch", "torch.compile", "Liger", "PyG index", "PyG ptr")
 
 
-def _cell(result: Record | None, units: str) -> str:
-    if result is None or result["status"] != "ok":
-        return "" if result is None else result["status"]
-    if units == "compile":
-        return f"{result['compile_seconds']:.1f}"
-    parts, ms = [], result["median_ms"]
-    if "ms" in units:
-        parts.append(f"{ms:.{2 if ms < 10 else 1 if ms < 100 else 0}f}")
-        parts += [f"±{spread(result):.0%}"] if spread(result) >= _SHOWN_SPREAD else []
-    if "MiB" in units and (size := result["temporary_bytes"]) is not None:
-        parts.append(f"[{size / 2**20:.0f}]")
-    return " ".join(parts)
+class Column(NamedTuple):
+    """The time of the fastest of `names` in `run`, or its ratio to the fastest of `over`."""
+
+    run: str  # A pattern for the names of its files.
+    names: tuple[str, ...]
+    over: tuple[str, ...] = ()
 
 
-def table(
-    run: str,
-    suites: list[str],
-    show: list[str],
-    title: str,
-    units: str = "ms",
-    only: str = "",
-    transposed: bool = False,
-    over: str | None = None,
-) -> str:
-    """The contestants in `show`, on those cases of `suites` whose name matches `only`.
+class Table(NamedTuple):
+    title: str
+    rows: str  # A regular expression for "suite: name". Its group, if any, labels the row.
+    columns: dict[str, Column]
+    transposed: bool = False
+    dtype: str = "bfloat16"  # The labels leave this one out.
 
-    With `over`, a last column has jaxloss's time over that contestant's.
-    """
-    stored = json.loads((_RESULTS / f"{run}.json").read_text())
-    check_format(stored)
-    cases = [c for c in stored["cases"] if c["suite"] in suites and re.search(only, c["name"])]
-    rows = [[title, *show, *[f"jaxloss / {over}"] * bool(over)]]
-    for case in cases:
-        name = re.sub(r"(?<=\d )(b?f)loat", r"\1", case["name"])
-        rows.append([name, *(_cell(case["results"].get(each), units) for each in show)])
-        if over:
-            ours, theirs = (case["results"][each]["median_ms"] for each in ("jaxloss", over))
-            rows[-1].append(f"{ours / theirs:.2f}")
-    head, *body = map(list, zip(*rows, strict=True)) if transposed else rows
+
+def _each(run: str, *names: str) -> dict[str, Column]:
+    return {name: Column(run, (name,)) for name in names}
+
+
+def _against_plain(run: str) -> dict[str, Column]:
+    ratio = Column(run, ("jaxloss",), _PLAIN)
+    return _each(run, "jaxloss") | {"plain JAX": Column(run, _PLAIN), "Ratio": ratio}
+
+
+TABLES = {
+    "calls": Table("Call", "calls: (.*)", _against_plain("h100") | _each("h100", "floor")),
+    "edges": Table(
+        "Call",
+        "edges: (.*)",
+        _against_plain("h100")
+        | {
+            "With a budget": Column("h100", ("jaxloss, budget",), _PLAIN),
+            "In XLA": Column("h100", ("jaxloss, xla",), _PLAIN),
+            "Both": Column("h100", ("jaxloss, xla, budget",), _PLAIN),
+        },
+    ),
+    "peers": Table(
+        "",
+        "head: (.*)",
+        _each("h100-head", "floor", "jaxloss", "jaxloss, stored", "jaxloss, lean", "optax")
+        | _each("h100-head", "optax, padded", "torch.compile", "Liger", "Liger, Hopper", "CCE"),
+        transposed=True,
+    ),
+    "post-training": Table(
+        "Work",
+        "post-training: (.*), 32768",
+        _against_plain("h100-post-training")
+        | _each("h100-post-training", "Liger, Hopper", "floor"),
+    ),
+    "logits": Table(
+        "Suite and shape",
+        r"(?:wide|alone): (?:8192 x 128256|262144)|few: 16 x 19|ragged: .*(?: 8$|32768|uniform)"
+        r"|(?:other|classifiers): .*8192 x 128256",
+        _each("h200*", "jaxloss")
+        | {
+            "In XLA": Column("h200*", ("jaxloss, xla",)),
+            "plain JAX": Column("h200*", _PLAIN),
+            "torch": Column("h200*", _IN_TORCH),
+            "floor": Column("h200*", ("floor",)),
+        },
+    ),
+    "cpu": Table(
+        "Suite and shape",
+        r"(?!ragged: .*(?:512|32768|power law))",
+        {
+            "jaxloss, JAX 0.10.2": Column("cpu-jax-0.10", ("jaxloss",)),
+            "Ratio": Column("cpu-jax-0.10", ("jaxloss",), _IN_JAX),
+            "Ratio, JAX 0.12.1": Column("cpu-jax-0.12", ("jaxloss",), _IN_JAX),
+        },
+        dtype="float32",
+    ),
+}
+
+
+@functools.cache
+def _cases(run: str) -> dict[str, Record]:
+    found = {}
+    for path in sorted(_RESULTS.glob(f"{run}.json"), reverse=True):
+        check_format(stored := json.loads(path.read_text()))
+        found |= {f"{case['suite']}: {case['name']}": case["results"] for case in stored["cases"]}
+    return found
+
+
+def _fastest(results: Record, names: tuple[str, ...]) -> Record | None:
+    timed = (results[name] for name in names if "median_ms" in results.get(name, ()))
+    return min(timed, key=lambda result: result["median_ms"], default=None)
+
+
+def _cell(case: str, column: Column) -> str:
+    results = _cases(column.run).get(case, {})
+    if (result := _fastest(results, column.names)) is None:
+        return next((results[name]["status"] for name in column.names if name in results), "")
+    ms, size = result["median_ms"], result["temporary_bytes"]
+    if column.over:
+        other = _fastest(results, column.over)
+        return f"{ms / other['median_ms']:.2f}" if other else ""
+    text = f"{ms:.{2 if ms < 10 else 1 if ms < 100 else 0}f}"
+    text += f"±{spread(result):.0%}" if spread(result) >= _SHOWN_SPREAD else ""
+    return text if size is None else f"{text} [{size / 2**20:.0f}]"
+
+
+def markdown(table: Table) -> str:
+    rows = [[table.title, *table.columns]]
+    for case in _cases(next(iter(table.columns.values())).run):
+        if found := re.match(table.rows, case):
+            label = re.sub(r"(?<=\d) x (?=\d)", "x", found[1] if found.groups() else case)
+            label = label.removesuffix(f" {table.dtype}")
+            rows.append([label, *(_cell(case, column) for column in table.columns.values())])
+    head, *body = map(list, zip(*rows, strict=True)) if table.transposed else rows
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *body))
 
 
 def filled(page: str) -> str:
-    return _TABLE.sub(lambda found: found[1] + table(**json.loads(found[2])), page)
+    return _TABLE.sub(lambda found: found[1] + markdown(TABLES[found[2]]), page)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ TABLES = {
 
 @functools.cache
 def _cases(run: str) -> dict[str, Record]:
-    found = {}
+    found: dict[str, Record] = {}
     for path in sorted(_RESULTS.glob(f"{run}.json"), reverse=True):
         check_format(stored := json.loads(path.read_text()))
         found |= {f"{case['suite']}: {case['name']}": case["results"] for case in stored["cases"]}

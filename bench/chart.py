@@ -60,7 +60,7 @@ def draw(*runs: Record) -> Figure:
 
     # The panels lie one above another, so that the labels keep their size in a column of text.
     heights = [len(panel) + 1 for panel in panels.values()]
-    figure = Figure(figsize=(8, 0.8 + 0.26 * sum(heights)), layout="constrained")
+    figure = Figure(figsize=(8, 0.8 + 0.29 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)
     for axes, (title, panel) in zip(grid[:, 0], panels.items(), strict=True):
         kinds = [kind for kind in _KINDS.values() if kind in panel]
@@ -70,6 +70,7 @@ def draw(*runs: Record) -> Figure:
         axes.axvline(1, color="black", linewidth=0.6)
         axes.set_xscale("log", base=2)
         axes.set_xticks(list(map(float, _TICKS)), list(map(str, _TICKS)))
+        axes.tick_params(labelbottom=True)
         axes.set_yticks(range(len(kinds)), kinds, fontsize=11)
         axes.set_ylim(len(kinds) - 0.5, -0.5)
         axes.set_title(title, fontsize=11, loc="left")

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 
@@ -32,3 +33,8 @@ def is_hopper() -> bool:
 def device_gib() -> float:
     """The memory that JAX may use on a device, or 0 if it does not say, as on a CPU."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0) / 2**30
+
+
+def is_cpu_mesh(shardings: Any) -> bool:
+    devices = set().union(*(x.device_set for x in jax.tree.leaves(shardings)))
+    return len(devices) > 1 and all(device.platform == "cpu" for device in devices)

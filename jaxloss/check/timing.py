@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jaxloss.check.machine import is_cpu_mesh
+
 _ROUND_SECONDS, _SUSTAINED_SECONDS = 0.05, 0.25
 
 
@@ -28,10 +30,9 @@ def jax_runner(function: Callable[..., Any], *args: Any) -> Runner:
     compiled = jax.jit(function).lower(*args).compile()
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
     # With many calls in their queues, a CPU's devices can deadlock in a collective.
-    devices = set().union(*(x.device_set for x in jax.tree.leaves(compiled.output_shardings)))
-    is_cpu_mesh = len(devices) > 1 and all(device.platform == "cpu" for device in devices)
+    waits = is_cpu_mesh(compiled.output_shardings)
     return Runner(
-        lambda: jax.block_until_ready(compiled(*args)) if is_cpu_mesh else compiled(*args),
+        lambda: jax.block_until_ready(compiled(*args)) if waits else compiled(*args),
         jax.block_until_ready,
         lambda result: jax.tree.leaves(result[:2]),
         lambda: None if memory is None else memory.temp_size_in_bytes,

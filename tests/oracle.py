@@ -157,7 +157,7 @@ def segment_cross_entropy(x, labels, ids, count, mask=True, reduction="mean", we
     log_p, labels = segment_log_softmax(x, ids, count, mask), wide(labels)
     chosen = [(np.asarray(ids) == segment) & mask for segment in range(count)]
     losses = np.stack([-(labels[c] * log_p[c]).sum(0) for c in chosen])
-    weights = np.reshape(weights, np.shape(weights) + (1,) * (losses.ndim - np.ndim(weights)))
+    weights = wide(weights).reshape(np.shape(weights) + (1,) * (losses.ndim - np.ndim(weights)))
     losses = losses * weights
     shares = np.stack([labels[c].real.sum(0) > 0 for c in chosen]) * weights
     mean = losses.sum() / (shares.sum() if np.real(shares.sum()) else 1) + if_signed(shares)

@@ -81,6 +81,22 @@ def test_float16_keeps_the_digits_of_a_confident_row(way, dtype, schedule):
     near(np.delete(gradients[1], 5, 0), np.delete(want.gradients[1], 5, 0) * 2.0**40, 2**-9)
 
 
+@routes("float16")
+@pytest.mark.parametrize("entropy", [0, 1])
+def test_a_loss_scale_on_rows_whose_other_classes_underflow(way, dtype, entropy):
+    leads = np.array([[2], [70], [82], [95], [300]], dtype)
+    table = f32(np.arange(20)[:, None] == 5)
+
+    def total(hidden, table, **options):
+        found = jaxloss.linear_log_probs(hidden, table, [5] * 5, return_entropy=True, **options)
+        return 2.0**15 * (found[0] + found[1] if entropy else found[0]).sum()
+
+    got = jax.jit(jax.grad(lambda *arrays: total(*arrays, schedule="stored", **way), (0, 1)))
+    want = jax.jit(jax.grad(lambda *arrays: total(*arrays, implementation="autodiff"), (0, 1)))
+    for ours, theirs in zip(got(leads, table), want(leads, table), strict=True):
+        near(ours, f32(theirs), 2 * BOUNDS[dtype])
+
+
 def check_frozen(way, dtype, layout, **changes):
     hidden, table, bias, labels = head_problem((2, 6), 5, 300, 290, jnp.dtype(dtype))
     options = (

@@ -21,6 +21,7 @@ from jaxloss._sharding.layout import Parts, fold, unfold
 
 _SLABS = 4  # XLA gives a concatenation of more operands a slower kernel.
 _SHORT_ROW = 256  # Below this, slicing the per-row operands costs more than slabs gain.
+_LEAST_SUM = 2.0**-80
 
 
 def gradient(parts: Parts, block: Block, row: RowStats, cotangent: Sums) -> Array:
@@ -116,14 +117,16 @@ def largest_entry(block: Block, sums: Any, cotangent: Any) -> Array:
     """A bound on each row of the gradient for class indices, from the row's `sums` alone.
 
     It adds the magnitudes of the terms of `d_logits`, with each exponential replaced by the sum of
-    all. That needs a shift which no score exceeds.
+    all. That needs a shift which no score exceeds. The sum may underflow in a confident row, so it
+    gets a floor, without which the cotangent over the bound would overflow.
     """
     scale = 1 if block.scale is None else block.scale
-    bound = abs(cotangent.sum_exp_others * scale * sums.sum_exp_others)
+    others = jnp.maximum(sums.sum_exp_others, _LEAST_SUM)
+    bound = abs(cotangent.sum_exp_others * scale * others)
     if cotangent.shifted_target is not None:
         bound += abs(cotangent.shifted_target)
     if cotangent.entropy_sum is not None:
-        bound += abs(cotangent.entropy_sum) * (sums.sum_exp_others - scale * sums.entropy_sum)
+        bound += abs(cotangent.entropy_sum) * (others - scale * sums.entropy_sum)
     if cotangent.smoothing_sum is not None:
         weight = 1 if block.class_weights is None else abs(block.class_weights).max()
         bound += abs(cotangent.smoothing_sum) * weight

@@ -19,8 +19,11 @@ from jaxloss._sharding.axes import Arrays, vary_alike
 def over_chunks(function: Callable[[Tile], Arrays], tile: Tile, chunk: int) -> Arrays:
     """The function's results, which have a row for each token."""
     tokens, axes = tile.head.shape[0], tile.options.batch_axes
-    # Any sum of a gradient over devices then follows the loop.
-    tile = tile._replace(head=vary_alike(tile.head, tile))
+    # Any sum of a gradient over devices then follows the loop, and precedes its rounding.
+    head, dtype = tile.head, tile.head.matmuls.dtype
+    if head.hidden.dtype.itemsize < dtype.itemsize:
+        head = head.replace(hidden=head.hidden.astype(dtype))
+    tile = tile._replace(head=vary_alike(head, tile))
     is_whole = chunk is tokens or (isinstance(tokens, int) and chunk >= tokens)
     by_token = map_tile(tile, by_class=lambda x, axis: None, shared=lambda x: None)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jaxloss
 from jaxloss.compat import optax as drop_in
@@ -228,3 +229,16 @@ def test_the_aux_of_a_token_loss(schedule):
     jax.tree.map(near, (log_p, aux["entropy"]), (want, entropy))
     np.testing.assert_array_equal(aux["likely"], (want > -2) & KEPT, strict=True)
     near(gradient, jax.grad(jaxloss.linear_cross_entropy)(HIDDEN, TABLE, LABELS))
+
+
+@pytest.mark.slow
+def test_a_gradient_is_summed_over_class_shards_before_it_is_rounded():
+    """The two shards' parts, 1 + 2^-10 and -1, would cancel in bfloat16."""
+    table, options = np.float32([[1 + 2**-10], [-1]]), {"implementation": "autodiff"}
+
+    @jax.shard_map(mesh=cpu_mesh((1, 2)), in_specs=(P(), P("model")), out_specs=P())
+    def loss(hidden, table):
+        given = options | {"layout": "vh", "precision": "highest", "vocab_axis_name": "model"}
+        return jaxloss.linear_row_loss(jnp.sum, hidden, table, **given)
+
+    assert jax.jit(jax.grad(loss))(jnp.ones((1, 1), jnp.bfloat16), table) == 2**-10

@@ -16,11 +16,14 @@ PROBS = np.exp(X) / np.exp(X).sum(-1, keepdims=True)
 LABELS, IDS = np.array([0, 2, 1, 1, 0, -100]), np.array([0, 2, 0, 2, 2, -1])
 HAS = np.arange(3) != (LABELS[:, None] + 1) % 3
 ROWS = {"labels": LABELS, "label_smoothing": 0.1, "class_weights": f32([1, 2, 3])}
+SOFT_ROWS = {"labels": SOFT * (IDS[:, None] >= 0)}
 SEGMENTS = {"segment_ids": IDS, "num_segments": 3}
 
 CALLS = {
     "cross_entropy_from_probs": (PROBS, ROWS),
     "nll_loss": (np.log(PROBS), ROWS),
+    "cross_entropy_from_probs, soft labels": (PROBS, SOFT_ROWS),
+    "nll_loss, soft labels": (np.log(PROBS), SOFT_ROWS),
     "focal_loss": (X, {"labels": LABELS, "gamma": 0.5, "class_mask": HAS}),
     "log_probs": (X, {"labels": LABELS, "class_mask": HAS}),
     "sequence_softmax": (X, {"lengths": [2, 0, 3]}),
@@ -32,7 +35,8 @@ CALLS = {
 
 def call(name, implementation):
     x, options = CALLS[name]
-    function = functools.partial(getattr(jaxloss, name), implementation=implementation, **options)
+    function = getattr(jaxloss, name.partition(",")[0])
+    function = functools.partial(function, implementation=implementation, **options)
     return function, np.where(IDS[:, None] < 0, NAN, x)
 
 
@@ -73,7 +77,8 @@ def test_the_default_refuses_forward_mode(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_an_unknown_implementation_is_told_of_autodiff(name):
     function, x = call(name, "forward")
-    with pytest.raises(ValueError, match=f"{name}: implementation must be one of .*autodiff"):
+    message = f"{function.func.__name__}: implementation must be one of .*autodiff"
+    with pytest.raises(ValueError, match=message):
         function(x)
 
 

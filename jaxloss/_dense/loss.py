@@ -9,11 +9,10 @@ from jax import Array
 
 from jaxloss._backends import choice
 from jaxloss._backends.report import reporting_jit
-from jaxloss._backends.xla.dense import soft_total
 from jaxloss._dense.class_mask import read_class_mask, restricted
 from jaxloss._dense.empty_rows import has_labels, may_glance
-from jaxloss._dense.rule import by_autodiff, summarise
-from jaxloss._dense.shards import count_parts, split_classes
+from jaxloss._dense.rule import by_autodiff, summarise, summarise_as_one_sum
+from jaxloss._dense.shards import split_classes
 from jaxloss._jax.origin import INLINE
 from jaxloss._math import stats
 from jaxloss._math.merge import counted_from
@@ -108,7 +107,8 @@ def _is_one_sum(inputs: Inputs) -> bool:
     options = inputs.options
     linear = options.form.kind != "logits" and options.wants == Want.SOFT_LABELS
     rows_are_alike = inputs.mask is None and inputs.weights is None
-    return linear and rows_are_alike and options.reduction != "none" and not options.vocab_axes
+    summed = options.reduction != "none" and not options.vocab_axes
+    return linear and rows_are_alike and summed and options.implementation != "autodiff"
 
 
 def _as_one_sum(block: Block, rows: Rows, options: Options) -> Array:
@@ -116,9 +116,7 @@ def _as_one_sum(block: Block, rows: Rows, options: Options) -> Array:
 
     XLA then writes the gradient in the loop of that sum on a GPU, whatever the number of classes.
     """
-    choice.dense_backend(block.values, block.form, options.implementation)  # For the log.
-    total = soft_total(count_parts(block.values, block.form.axis), block)
-    losses = with_shares(0 - total, None, rows)
+    losses = with_shares(0 - summarise_as_one_sum(block, options.implementation), None, rows)
     return reduce_rows(losses, options.reduction, options.normalizer, options.batch_axes)[0]
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxloss._backends import choice
-from jaxloss._backends.xla.dense import sums_alone, values_gradient
+from jaxloss._backends.xla.dense import soft_total, sums_alone, values_gradient
 from jaxloss._dense.shards import count_parts, measure, shown_shards
 from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._jax.mapped import mapped_alike
@@ -52,6 +52,17 @@ def summarise(
     block, row = _measure(route, block)
     anew = shards is None and implementation in (None, "xla")
     return block, with_rule(parts, refusing_forward_mode(block), row, anew=anew)
+
+
+def summarise_as_one_sum(block: Block, implementation: Implementation | None) -> Array:
+    """The differentiable sum of `stats.soft_terms` over all classes and the rows that count.
+
+    Only rows without labels may be ignored. Their terms are 0 as it is, so the value needs no mask.
+    """
+    choice.dense_backend(block.values, block.form, implementation)  # For the log.
+    parts = count_parts(block.values, block.form.axis)
+    total = soft_total(parts, lax.stop_gradient(block.replace(row_mask=None)))
+    return _total_with_vjp(refusing_forward_mode(block), total)
 
 
 def with_rule(parts: Parts, block: Block, row: RowStats, *, anew: bool = False) -> RowStats:
@@ -123,3 +134,24 @@ def _backward(parts: Parts, anew: bool, saved: Any, cotangent: Sums) -> tuple[Bl
 
 
 _with_vjp.defvjp(_forward, _backward)
+
+
+def _total_definition(block: Block) -> Array:
+    """Ignored rows are masked, as their tangents may be NaN and the cotangent may be infinite."""
+    terms = stats.soft_terms(block.replace(row_mask=None))
+    return keep(block.row_mask, terms.sum(block.form.axis, keepdims=True)).sum()
+
+
+@jax.custom_vjp
+def _total_with_vjp(block: Block, total: Array) -> Array:
+    """Returns `total`, differentiated as `_total_definition` is. Only the inputs are saved."""
+    return mapped_alike(total, block)
+
+
+_total_with_vjp.defvjp(
+    lambda block, total: (
+        mapped_alike(borrow_derivative(total, _total_definition, block), block),
+        block,
+    ),
+    lambda block, cotangent: (*jax.vjp(_total_definition, block)[1](cotangent), None),
+)

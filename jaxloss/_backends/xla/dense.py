@@ -19,7 +19,6 @@ from jax import Array, lax
 from jaxloss._backends.base import LossVjp, device_of, lacks
 from jaxloss._backends.xla import cpu, gradient, sweep
 from jaxloss._backends.xla.slabs import is_innermost
-from jaxloss._jax.borrow import borrow_derivative
 from jaxloss._math import stats
 from jaxloss._math.merge import as_a_whole, from_class, merge_stacked
 from jaxloss._math.numerics import poison
@@ -82,25 +81,14 @@ def sums_alone(parts: Parts, block: Block, row: RowStats) -> Sums:
 
 
 def soft_total(parts: Parts, block: Block) -> Array:
-    """The sum of `stats.soft_terms` over all classes and the rows that count, with its derivative.
+    """The sum of `stats.soft_terms` over all entries."""
 
-    Only rows without labels may be ignored. Their terms are 0 as it is, so the value needs no mask.
-    The derivative does, as their tangents may be NaN and the cotangent may be infinite.
-    """
-
-    def unmasked(block: Block) -> Array:
+    def portable(block: Block) -> Array:
         return stats.soft_terms(block).sum()
 
-    def definition(block: Block) -> Array:
-        terms = stats.soft_terms(block.replace(row_mask=None))
-        return stats.keep(block.row_mask, terms.sum(block.form.axis, keepdims=True)).sum()
-
-    entries = lax.stop_gradient(block.replace(row_mask=None))
     if parts == 1 and _is_large_for_cpu(block.values):
-        total = _by_platform(unmasked, entries, cpu=cpu.soft_total)
-    else:
-        total = unmasked(entries)
-    return borrow_derivative(total, definition, block)
+        return _by_platform(portable, block, cpu=cpu.soft_total)
+    return portable(block)
 
 
 def for_counting(mask: Array, parts: Parts) -> tuple[Callable[..., Array], Callable[..., Array]]:

@@ -147,6 +147,7 @@ class Call:
     plain: Loss = partial(_on_logits, by_optax)  # noqa: RUF009
     dtypes: tuple[str, str] = ("bfloat16", "bfloat16")  # Of the hidden states and the weight.
     fused: bool = True
+    with_masked_sum: bool = False  # A second contestant in plain JAX.
 
     def resized(self, suite: str, size: str) -> Sizes:
         sizes = Sizes(2, 8, 16, 100) if size == "tiny" else self.sizes
@@ -158,8 +159,8 @@ class Call:
 _SMALL, _LARGE = Sizes(8, 1024, 1024, 151936), Sizes(4, 2048, 4096, 128256)
 _SWAPPED = drop_in.softmax_cross_entropy_with_integer_labels
 CALLS = (
-    Call("head, mean", _SMALL, _fused, 0.70),
-    Call("head, mean", _LARGE, _fused, 0.94),
+    Call("head, mean", _SMALL, _fused, 0.70, with_masked_sum=True),
+    Call("head, mean", _LARGE, _fused, 0.94, with_masked_sum=True),
     Call("head, masked afterwards", _SMALL, _by_token, 0.72),
     Call("head, masked afterwards", _LARGE, _by_token, 0.95),
     Call("head, few tokens", Sizes(1, 2048, 4096, 128256), _fused, 0.95, 1.1),
@@ -254,7 +255,7 @@ def contest(call: Call, suite: str, size: str) -> Contest:
     expected = jax.jit(step(call.plain, layout, jnp.float32), compiler_options=UNTUNED)(*arrays)
     # Plain JAX goes first, so that its time to compile includes tuning these matmuls.
     losses = {PLAIN: call.plain, "jaxloss": call.ours}
-    if call.name == "head, mean":
+    if call.with_masked_sum:
         losses[MASKED_SUM] = partial(_on_logits, by_masked_sum)
     entrants: Any = {
         name: (partial(jax_runner, step(loss, layout), *arrays), expected)

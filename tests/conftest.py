@@ -24,6 +24,8 @@ from tests.helpers import (
 pytest_plugins = ["tests.sharing"]
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share one GPU.
+# Each worker's oracle would otherwise spin a thread on every core, and starve the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if importlib.util.find_spec("jax_plugins") is None:
     # Compiling takes most of the time. Set XLA_FLAGS, even to nothing, to test optimised code.
     flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"

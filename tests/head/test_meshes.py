@@ -256,11 +256,13 @@ def test_tokens_that_are_gathered_in_rounds(kind, batch, dtype, names):
 
 
 @pytest.mark.kernel
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices that run the kernels")
 @pytest.mark.usefixtures("tokens_move")
 def test_the_kernels_in_rounds():
     hidden, table, _, labels = head_problem((2, 160), 64, 256, dtype=jnp.bfloat16)
     labels[:, :80] = -100  # The first round has no token.
-    options = GATHERED | {"mesh": cpu_mesh((2, 1)), "chunk_size": 128}
+    mesh = jax.make_mesh((2, 1), ("data", "model"), (AUTO, AUTO))
+    options = GATHERED | {"mesh": mesh, "chunk_size": 128}
 
     def loss(hidden, table):
         return jaxloss.linear_cross_entropy(

@@ -19,15 +19,15 @@ _TABLE = re.compile(r"(<!-- ([\w-]+) -->\n\n)(?:\|.*\n)*")
 _SHOWN_SPREAD = 0.025  # A smaller spread is left out.
 _PLAIN = ("plain JAX", "optax", "jax.numpy", "jax.ops")
 _IN_JAX = (*_PLAIN, MASKED_SUM, *jax_peers.NAMES)
-_IN_TORCH = ("torch", "torch.compile", "Liger", "PyG index", "PyG ptr")
+_IN_TORCH = ("torch", "torch.compile", "Liger", "quack", "PyG index", "PyG ptr")
 
 
 class Column(NamedTuple):
     """The time of the fastest of `names` in `run`, or its ratio to the fastest of `over`."""
 
-    run: str  # A pattern for the names of its files.
     names: tuple[str, ...]
     over: tuple[str, ...] = ()
+    run: str = "h100-*"  # A pattern for the names of its files.
 
 
 class Table(NamedTuple):
@@ -38,59 +38,54 @@ class Table(NamedTuple):
     dtype: str = "bfloat16"  # The labels leave this one out.
 
 
-def _each(run: str, *names: str) -> dict[str, Column]:
-    return {name: Column(run, (name,)) for name in names}
+def _each(*names: str) -> dict[str, Column]:
+    return {name: Column((name,)) for name in names}
 
 
-def _against_plain(run: str) -> dict[str, Column]:
-    ratio = Column(run, ("jaxloss",), _PLAIN)
-    return _each(run, "jaxloss") | {"plain JAX": Column(run, _PLAIN), "Ratio": ratio}
-
+_AGAINST_PLAIN = _each("jaxloss") | {"plain JAX": Column(_PLAIN)}
+_AGAINST_PLAIN |= {"Ratio": Column(("jaxloss",), _PLAIN)}
 
 TABLES = {
-    "calls": Table("Call", "calls: (.*)", _against_plain("h100") | _each("h100", "floor")),
+    "calls": Table("Call", "calls: (.*)", _AGAINST_PLAIN | _each("floor")),
     "edges": Table(
         "Call",
         "edges: (.*)",
-        _against_plain("h100")
+        _AGAINST_PLAIN
         | {
-            "With a budget": Column("h100", ("jaxloss, budget",), _PLAIN),
-            "In XLA": Column("h100", ("jaxloss, xla",), _PLAIN),
-            "Both": Column("h100", ("jaxloss, xla, budget",), _PLAIN),
+            "With a budget": Column(("jaxloss, budget",), _PLAIN),
+            "In XLA": Column(("jaxloss, xla",), _PLAIN),
+            "Both": Column(("jaxloss, xla, budget",), _PLAIN),
         },
     ),
     "peers": Table(
         "",
         "head: (.*)",
-        _each("h100-head", "floor", "jaxloss", "jaxloss, stored", "jaxloss, lean", "optax")
-        | _each("h100-head", "optax, padded", "torch.compile", "Liger", "Liger, Hopper", "CCE"),
+        _each("floor", "jaxloss", "jaxloss, stored", "jaxloss, lean")
+        | {"jaxloss, in XLA": Column(("jaxloss, xla",))}
+        | _each("optax", "optax, padded", MASKED_SUM)
+        | {"Levanter": Column(jax_peers.LEVANTER), "Tokamax": Column(jax_peers.TOKAMAX)}
+        | _each("torch.compile", "Liger", "Liger, Hopper", "quack", "CCE"),
         transposed=True,
     ),
     "post-training": Table(
-        "Work",
-        "post-training: (.*), 32768",
-        _against_plain("h100-post-training")
-        | _each("h100-post-training", "Liger, Hopper", "floor"),
+        "Work", "post-training: (.*), 32768", _AGAINST_PLAIN | _each("Liger, Hopper", "floor")
     ),
     "logits": Table(
         "Suite and shape",
         r"(?:wide|alone): (?:8192 x 128256|262144)|few: 16 x 19|ragged: .*(?: 8$|32768|uniform)"
         r"|(?:other|classifiers): .*8192 x 128256",
-        _each("h200*", "jaxloss")
-        | {
-            "In XLA": Column("h200*", ("jaxloss, xla",)),
-            "plain JAX": Column("h200*", _PLAIN),
-            "torch": Column("h200*", _IN_TORCH),
-            "floor": Column("h200*", ("floor",)),
-        },
+        _each("jaxloss")
+        | {"In XLA": Column(("jaxloss, xla",)), "plain JAX": Column(_PLAIN)}
+        | {"torch": Column(_IN_TORCH)}
+        | _each("floor"),
     ),
     "cpu": Table(
         "Suite and shape",
         r"(?!ragged: .*(?:512|32768|power law))",
         {
-            "jaxloss, JAX 0.10.2": Column("cpu-jax-0.10", ("jaxloss",)),
-            "Ratio": Column("cpu-jax-0.10", ("jaxloss",), _IN_JAX),
-            "Ratio, JAX 0.12.1": Column("cpu-jax-0.12", ("jaxloss",), _IN_JAX),
+            "jaxloss, JAX 0.10.2": Column(("jaxloss",), run="cpu-jax-0.10"),
+            "Ratio": Column(("jaxloss",), _IN_JAX, "cpu-jax-0.10"),
+            "Ratio, JAX 0.12.1": Column(("jaxloss",), _IN_JAX, "cpu-jax-0.12"),
         },
         dtype="float32",
     ),
@@ -100,7 +95,7 @@ TABLES = {
 @functools.cache
 def _cases(run: str) -> dict[str, Record]:
     found: dict[str, Record] = {}
-    for path in sorted(_RESULTS.glob(f"{run}.json"), reverse=True):
+    for path in sorted(_RESULTS.glob(f"{run}.json")):
         check_format(stored := json.loads(path.read_text()))
         found |= {f"{case['suite']}: {case['name']}": case["results"] for case in stored["cases"]}
     return found

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxloss
-from bench.harness import FLOOR, Contest, jax_runner
+from bench.harness import FLOOR, Contest, jax_runner, untuned
 from jaxloss.check.calls import by_masked_sum
 from jaxloss.compat import optax as drop_in
 
@@ -23,8 +23,6 @@ DENSE, TABLE, ODD = "calls", "calls, [V, H]", "calls, odd sizes"
 _ALIGNMENT, _CAP, _SMOOTHING = 128, 30.0, 0.1
 # In GRPO, the policy's log-ratio for an advantage of 1, its clip, and the weight of the entropy.
 DRIFT, CLIP, BONUS = 0.1, (0.8, 1.2), 0.01
-# For a reference, which runs once.
-UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _LOSS_SCALE = 2.0**15  # As float16 training has. Without one, plain JAX's gradient underflows.
 
 
@@ -210,7 +208,7 @@ def inputs(
         hidden = jax.random.normal(second, (*batch, features))
         return hidden.astype(dtypes[0]), weight.astype(dtypes[1])
 
-    @jax.jit
+    @untuned
     def draw(keys: Array) -> tuple[Array, Array, Batch]:
         labels = jax.random.randint(keys[0], batch, 0, classes)
         advantages = jax.random.normal(keys[1], (sizes.sequences, 1))
@@ -252,7 +250,7 @@ def contest(call: Call, suite: str, size: str) -> Contest:
         call.resized(suite, size), layout, call.dtypes, has_teacher=call.plain is _plain_kl
     )
     # The reference is plain JAX with float32 logits.
-    expected = jax.jit(step(call.plain, layout, jnp.float32), compiler_options=UNTUNED)(*arrays)
+    expected = untuned(step(call.plain, layout, jnp.float32))(*arrays)
     # Plain JAX goes first, so that its time to compile includes tuning these matmuls.
     losses = {PLAIN: call.plain, "jaxloss": call.ours}
     if call.with_masked_sum:

@@ -14,7 +14,7 @@ from jax import Array
 
 import jaxloss
 from bench.dense import Shape, inputs
-from bench.harness import FLOOR, Contest, jax_runner
+from bench.harness import FLOOR, Contest, jax_runner, untuned
 from bench.ragged import plain_softmax
 
 SUITE, PLAIN = "classifiers", "plain JAX"
@@ -24,7 +24,7 @@ Loss = Callable[..., Array]
 
 
 def _contest(ours: Loss, plain: Loss, x: Array, *others: Any) -> Contest:
-    expected = jax.jit(jax.value_and_grad(plain))(x, *others)
+    expected = untuned(jax.value_and_grad(plain))(x, *others)
     entrants: Any = {FLOOR: (partial(jax_runner, lambda x: x + 1, x), None)}
     for name, loss in (("jaxloss", ours), (PLAIN, plain)):
         entrants[name] = partial(jax_runner, jax.value_and_grad(loss), x, *others), expected
@@ -86,7 +86,7 @@ def class_mask(shape: Shape, dtype: str) -> Contest:
     """Each row has its label and a random half of the other classes."""
     x, labels = inputs(shape, dtype)
 
-    @jax.jit
+    @untuned
     def draw(labels: Array) -> Array:
         half = jax.random.bits(jax.random.key(1), shape, jnp.uint8) < 128
         return half | jax.nn.one_hot(labels, shape[1], axis=1, dtype=bool)

@@ -20,6 +20,7 @@ from bench.harness import (
     to_torch,
     torch_device,
     torch_runner,
+    untuned,
 )
 
 ALL_OPTIONS = "jaxloss, all options"
@@ -33,7 +34,7 @@ Shape = tuple[int, ...]
 def inputs(
     shape: Shape, dtype: str, form: str = "logits", soft: bool = False
 ) -> tuple[Array, Array]:
-    @jax.jit
+    @untuned
     def draw(key: Array) -> tuple[Array, Array]:
         first, second = jax.random.split(key)
         x = 2 * jax.random.normal(first, shape)
@@ -173,13 +174,13 @@ def contest(
     def floor(x: Array, labels: Array) -> Any:
         return x + 1, labels.max() if few else None
 
-    expected = jax.jit(jax.value_and_grad(partial(_plain, form)))(x, labels)
+    expected = untuned(jax.value_and_grad(partial(_plain, form)))(x, labels)
     entrants: Any = {FLOOR: (partial(jax_runner, floor, x, labels), None)}
     entrants |= {name: (build, expected) for name, build in builders.items()}
     if full:
         ignoring = labels.at[::10].set(-100)
         for name, softcap in ((NO_SOFTCAP, None), (ALL_OPTIONS, _SOFTCAP)):
-            reference = jax.jit(jax.value_and_grad(partial(_plain_with_options, softcap)))
+            reference = untuned(jax.value_and_grad(partial(_plain_with_options, softcap)))
             build = partial(jax_runner, partial(_ours_with_options, softcap), x, ignoring)
             entrants[name] = build, reference(x, ignoring)
     return Contest(x.nbytes, 1e-4 if dtype == "float32" else 1e-2, entrants)
@@ -198,7 +199,7 @@ def loss_alone(shape: Shape, dtype: str) -> Contest:
     def runner(loss: Callable[..., Array]) -> Runner:
         return jax_runner(lambda *args: (loss(*args),), x, labels)
 
-    expected = jax.jit(partial(_plain, "logits"))(x, labels)
+    expected = untuned(partial(_plain, "logits"))(x, labels)
     entrants: Any = {FLOOR: (partial(runner, lambda x, _: x.max(1)), None)}
     entrants |= {name: (partial(runner, loss), expected) for name, loss in losses.items()}
     return Contest(x.nbytes, 1e-4, entrants)

@@ -16,7 +16,7 @@ from jax import Array, lax
 import jaxloss
 from bench import calls, trained
 from bench.calls import PLAIN, Batch, Head, Sizes, by_optax
-from bench.harness import FLOOR, PORTABLE, Contest, jax_runner
+from bench.harness import FLOOR, PORTABLE, Contest, jax_runner, untuned
 
 SUITE = "edges"
 BUDGETED, BOTH = "jaxloss, budget", "jaxloss, xla, budget"
@@ -272,7 +272,7 @@ def _reference(edge: Edge, head: Head, batch: Batch) -> Any:
 def contest(edge: Edge, sizes: Sizes) -> Contest:
     arrays = edge.edit(*calls.inputs(sizes, "hv", has_teacher=edge.has_teacher))
     reference = _step(edge, partial(_reference, edge), jnp.float32)
-    expected = jax.jit(reference, compiler_options=calls.UNTUNED)(*arrays)
+    expected = untuned(reference)(*arrays)
     functions = {PLAIN: lambda head, batch: edge.total(edge.rows(head, batch), batch)}
     functions |= {name: partial(edge.ours, **edge.options(name)) for name in edge.targets}
     entrants: Any = {

@@ -45,6 +45,12 @@ class Contest:
     sustained: bool = False
 
 
+def untuned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jit` for inputs and references. They run once, so on a GPU tuning would take far longer."""
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    return jax.jit(function, compiler_options=options)
+
+
 def versions() -> dict[str, str]:
     return machine.versions(_PACKAGES)
 

@@ -22,6 +22,7 @@ from bench.harness import (
     to_torch,
     torch_device,
     torch_runner,
+    untuned,
 )
 from jaxloss.check.calls import plain_mean
 
@@ -32,7 +33,7 @@ _ALIGNMENT, _PEER_CHUNK, _REFERENCE_CHUNK = 128, 2048, 1024
 
 
 def _inputs(tokens: int, features: int, classes: int, dtype: str) -> tuple[Array, Array, Array]:
-    @jax.jit
+    @untuned
     def draw(keys: Array) -> tuple[Array, Array, Array]:
         hidden = jax.random.normal(keys[0], (tokens, features))
         weight = jax.random.normal(keys[1], (classes, features)) * 2 / features**0.5
@@ -180,7 +181,7 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
     builders[STORED] = in_jax(partial(ours, schedule="stored"))
     builders[LEAN] = in_jax(partial(ours, schedule="lean"))
 
-    reference = jax.jit(jax.value_and_grad(_plain, (0, 1)))
+    reference = untuned(jax.value_and_grad(_plain, (0, 1)))
     value, (of_hidden, of_weight) = expected = reference(*inputs)
     entrants: Any = {FLOOR: (partial(jax_runner, _three_matmuls, hidden, _aligned(weight)), None)}
     entrants |= {name: (build, expected) for name, build in builders.items()}
@@ -197,7 +198,7 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
 
 def without_gradients(sizes: tuple[int, int, int], dtype: str) -> Contest:
     hidden, weight, _ = inputs = _inputs(*sizes, dtype)
-    log_p, ours = jax.jit(_log_probs)(*inputs), jaxloss.linear_cross_entropy
+    log_p, ours = untuned(_log_probs)(*inputs), jaxloss.linear_cross_entropy
 
     def alone(function: Callable[..., Array], inputs: Any = inputs) -> Callable[[], Runner]:
         return partial(jax_runner, lambda *arrays: (function(*arrays),), *inputs)

@@ -24,6 +24,7 @@ from bench.harness import (
     to_torch,
     torch_device,
     torch_runner,
+    untuned,
 )
 
 SUITE, BASELINE, LIGER = "post-training", "jaxloss, cross entropy", "Liger, Hopper"
@@ -47,7 +48,7 @@ class Head(NamedTuple):
 def inputs(sizes: Sizes) -> tuple[Head, Batch]:
     batch, (_, _, features, classes) = sizes[:2], sizes
 
-    @jax.jit
+    @untuned
     def draw(keys: Array) -> tuple[Head, Batch]:
         def matrix(key: Array, scale: float, *shape: int) -> Array:
             return (scale * jax.random.normal(key, shape)).astype(jnp.bfloat16)
@@ -130,10 +131,6 @@ def _reference(rows: Callable[..., Array], adapted: bool, head: Head, batch: Bat
     return lax.map(of_sequence, (wide.hidden, batch)).mean()
 
 
-def _untuned(function: Callable[..., Any], *arrays: Any) -> Any:
-    return jax.jit(function, compiler_options=calls.UNTUNED)(*arrays)
-
-
 def _liger(with_entropy: bool, head: Head, batch: Batch) -> Runner:
     """Its fastest route to a token's log-probability and entropy, and the formula in torch."""
     import torch
@@ -168,8 +165,8 @@ def _training(
     arrays = head, _ = inputs(sizes)
     usual = ("hidden",) if adapted else ("hidden", "weight")
     trained = (*usual, "adapter") if adapted else usual
-    expected = _untuned(step(partial(_reference, rows, adapted), *trained), *arrays)
-    baseline = _untuned(step(partial(_reference, _plain_cross_entropy, False), *usual), *arrays)
+    expected = untuned(step(partial(_reference, rows, adapted), *trained))(*arrays)
+    baseline = untuned(step(partial(_reference, _plain_cross_entropy, False), *usual))(*arrays)
 
     def plain(head: Head, batch: Batch) -> Array:
         return rows(_logits(head, adapted=adapted), batch).mean()
@@ -223,7 +220,7 @@ def top_k(sizes: Sizes, k: int) -> Contest:
     def runner(function: Callable[..., Any]) -> Runner:
         return dataclasses.replace(jax_runner(function, *head[:2]), to_jax=comparable)
 
-    expected = _untuned(plain, *head[:2])
+    expected = untuned(plain)(*head[:2])
     entrants: Any = {FLOOR: (partial(jax_runner, partial(_bare_matmuls, ()), head), None)}
     for name, function in (("jaxloss", partial(jaxloss.linear_top_k, k=k)), (PLAIN, plain)):
         entrants[name] = partial(runner, function), comparable(expected)

@@ -8,11 +8,24 @@ import numpy as np
 import pytest
 
 import jaxloss
-from jaxloss._backends.xla import sweep
+from jaxloss._backends.xla import cpu, dense, sweep
+from jaxloss._backends.xla import gradient as on_gpu
 from jaxloss._math.segments import Tuning
+from jaxloss._math.stats import Want
 from jaxloss._ragged import losses
 from tests import oracle
-from tests.helpers import INF, NAN, close, compiled, cpu_slabs, every_option, near, problem
+from tests.helpers import (
+    INF,
+    NAN,
+    close,
+    compiled,
+    cpu_slabs,
+    every_option,
+    gpu_formulation,
+    loss_and_gradient,
+    near,
+    problem,
+)
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is about the CPU")
 
@@ -122,3 +135,23 @@ def test_slabs_with_ties_and_garbage(shape, softcap, soft):
     close(metrics.correct, want.correct)
     near(gradient, want.gradient)
     assert np.isfinite(curvature).all() and not curvature[1:3].any() and curvature[0].any()
+
+
+@pytest.mark.parametrize("route", [cpu_slabs, gpu_formulation])
+def test_a_statistic_that_no_formulation_lists_takes_the_definition(route, monkeypatch):
+    """A formulation that was written before the statistic would leave it out of the gradient."""
+
+    def refuse(*_):
+        raise NotImplementedError
+
+    monkeypatch.setattr(dense, "_ABILITIES", dense._ABILITIES & ~Want.SMOOTHING)
+    tuned = (cpu, "measure"), (cpu, "gradient"), (sweep, "sweep"), (on_gpu, "gradient")
+    for module, name in tuned:
+        monkeypatch.setattr(module, name, refuse)
+    x, labels = problem((4, 19))
+    with route():
+        found = loss_and_gradient(jaxloss.cross_entropy, x, labels, label_smoothing=0.1)
+        with pytest.raises(NotImplementedError):
+            loss_and_gradient(jaxloss.cross_entropy, x, labels)
+    want = oracle.dense(x, labels, label_smoothing=0.1)
+    jax.tree.map(close, found, (want.loss, want.gradient))

@@ -16,11 +16,10 @@ import pytest
 from flax import config as flax_config
 from flax import linen as nn
 from flax import nnx
-from jax.sharding import AxisType
 
 import jaxloss
 from bench.programs import collectives
-from tests.helpers import close
+from tests.helpers import close, cpu_mesh
 from tests.test_docs import FRAMEWORKS, RECIPES, defined_by
 from tests.test_recipes import check, nll, normal
 
@@ -47,8 +46,7 @@ def assert_close(ours, theirs):
 
 
 def auto_mesh(**axes):
-    kinds = (AxisType.Auto,) * len(axes)
-    return jax.make_mesh(tuple(axes.values()), tuple(axes), kinds, devices=jax.devices("cpu"))
+    return cpu_mesh(tuple(axes.values()), names=tuple(axes))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -18,6 +18,9 @@ INF, NAN = np.inf, np.nan
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 PUBLIC_MODULES = ("jaxloss", "jaxloss.compat.optax", "jaxloss.compat.paddle", "jaxloss.flax")
 
+own_error_first = pytest.mark.xfail(
+    jax.config.values.get("jax_custom_vjp3", False), reason="JAX raises its own error first"
+)
 axis_types = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
 
 REFUSED = "the kernel refuses, as documented"

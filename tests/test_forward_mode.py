@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxloss
-from tests.helpers import NAN, close, f32, near, problem
+from tests.helpers import NAN, close, f32, near, own_error_first, problem
 
 X, DIRECTION = (problem((6, 3), seed=seed)[0] for seed in (0, 1))
 SOFT = problem((6, 3), soft=True)[1]
@@ -40,6 +40,11 @@ def call(name, implementation):
     return function, np.where(IDS[:, None] < 0, NAN, x)
 
 
+def squared(function, x):
+    result = function(x)
+    return ((result[:5] if result.ndim else result) ** 2).sum()
+
+
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.slow
 def test_forward_mode_agrees_with_the_custom_rule(name):
@@ -55,11 +60,7 @@ def test_forward_mode_agrees_with_the_custom_rule(name):
 @pytest.mark.slow
 def test_the_hessian_is_the_slope_of_the_gradient(name):
     function, x = call(name, "autodiff")
-
-    def total(x):
-        result = function(x)
-        return ((result[:5] if result.ndim else result) ** 2).sum()
-
+    total = functools.partial(squared, function)
     hessian = jax.jit(jax.hessian(total))(x)
     with jax.enable_x64():
         gradient, step = jax.jit(jax.grad(total)), 1e-7 * DIRECTION.astype(float)
@@ -67,6 +68,17 @@ def test_the_hessian_is_the_slope_of_the_gradient(name):
     near(np.tensordot(hessian, DIRECTION), want)
 
 
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
+def test_the_default_has_a_hessian_through_a_checkpoint(name):
+    def hessian(implementation):
+        function, x = call(name, implementation)
+        return jax.jit(jax.hessian(jax.checkpoint(functools.partial(squared, function))))(x)
+
+    near(hessian(None), hessian("autodiff"))
+
+
+@own_error_first
 @pytest.mark.parametrize("name", CALLS)
 def test_the_default_refuses_forward_mode(name):
     function, x = call(name, None)

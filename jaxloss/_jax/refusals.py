@@ -17,8 +17,12 @@ from jaxloss._sharding.axes import Tree
 
 
 def refusing_forward_mode(inputs: Tree) -> Tree:
-    """Marks all the inputs of a `custom_vjp`, so that forward mode raises a helpful error."""
-    return _through(_rule_inputs, inputs)
+    """Marks all the inputs of a `custom_vjp`, so that forward mode raises a helpful error.
+
+    With `jax_custom_vjp3`, JAX's own error comes first. `jax_remat3` also keeps the mark in the
+    forward pass that it repeats, where it would refuse a valid `jvp` of a gradient.
+    """
+    return inputs if jax.config.values.get("jax_custom_vjp3") else _through(_rule_inputs, inputs)
 
 
 def refusing_reverse_mode(results: Tree) -> Tree:

@@ -13,7 +13,7 @@ from jax import lax
 import jaxloss
 from jaxloss._backends.hopper import common
 from tests.calls import NAMES, arguments, scalar
-from tests.helpers import KERNEL_PARAM, head_problem, near
+from tests.helpers import KERNEL_PARAM, head_problem, near, own_error_first
 
 HIDDEN, TABLE, _, LABELS = head_problem((6,), 4, 10)
 TEACHER = head_problem((6,), 4, 10, seed=1)[:2]
@@ -223,9 +223,7 @@ def test_grad_of_grad_names_the_fix(name):
     assert jax.eval_shape(jax.grad(functools.partial(penalty, implementation="autodiff")), HIDDEN)
 
 
-@pytest.mark.xfail(
-    jax.config.values.get("jax_custom_vjp3", False), reason="JAX raises its own error first"
-)
+@own_error_first
 @pytest.mark.parametrize("name", [*HEADS, "logits"])
 def test_forward_mode_names_the_fix(name):
     def function(hidden):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxloss
-from bench.harness import Contest, Runner, jax_runner, measure
+from bench.harness import Contest, Runner, jax_runner, measure, untuned
 
 Call: TypeAlias = tuple[Callable[..., Array], tuple[Any, ...], tuple[Any, ...]]
 """A loss, the arguments in which it is differentiated, and the others."""
@@ -20,7 +20,7 @@ _FEATURES = 768
 
 
 def _normal(*shape: int, dtype: str = "bfloat16", scale: float = 1, seed: int = 0) -> Array:
-    return jax.jit(lambda key: scale * jax.random.normal(key, shape, dtype))(jax.random.key(seed))
+    return untuned(lambda key: scale * jax.random.normal(key, shape, dtype))(jax.random.key(seed))
 
 
 def _integers(count: int, high: int) -> Array:

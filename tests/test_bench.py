@@ -126,6 +126,13 @@ def test_a_stored_run_can_be_shown(path, capsys):
     assert "| floor |" in capsys.readouterr().out
 
 
+def test_a_run_of_the_first_release_can_be_shown(capsys):
+    assert cli.main(["--show", str(ROOT / "tests/bench-ad90983.json")]) == 0
+    shown = capsys.readouterr().out
+    assert "| 1023 x 38512 float32 | 123 ±37% [0] | 213 ±19% [0] | 422 ±13% [0] |" in shown
+    assert "jaxloss / optax = 0.50 (at most 1)" in shown
+
+
 def test_the_accuracy_goal_is_met(monkeypatch, capsys):
     monkeypatch.setattr(accuracy, "torch_device", lambda: None)
     assert accuracy.main(["--size", "tiny"]) == 0

@@ -52,7 +52,8 @@ def _linear_identity(name: str, transpose: Callable[[Any], Any]) -> Primitive:
 def _no_forward_mode(*_: Any) -> Any:
     raise TypeError(
         "jaxloss: JAX has no forward mode (jax.jvp, jax.jacfwd) for this loss's custom_vjp; "
-        'pass implementation="autodiff"'
+        'pass implementation="autodiff". jaxloss.compat.paddle has no such argument, so in its '
+        "place call jaxloss's own function"
     )
 
 

@@ -174,3 +174,9 @@ def test_integer_one_hot_labels_need_soft_label():
     for function in (paddle.cross_entropy, paddle.nll_loss, paddle.c_softmax_with_cross_entropy):
         with pytest.raises(TypeError, match=r"label .*\(4, 3\)"):
             function(x, one_hot)
+
+
+def test_forward_mode_points_to_a_function_that_has_it():
+    x, y = problem((4, 3))
+    with pytest.raises(TypeError, match=r"compat\.paddle has no such argument.* own function"):
+        jax.jacfwd(paddle.cross_entropy)(x, y)

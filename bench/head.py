@@ -192,7 +192,9 @@ def contest(sizes: tuple[int, int, int], dtype: str) -> Contest:
     )
     # These are less accurate in a half type, and are timed all the same.
     coarse = dict.fromkeys(("CCE", *jax_peers.TOKAMAX), 0.1)
-    tolerance, lenient = (1e-4, {}) if dtype == "float32" else (1e-2, coarse)
+    # Only a CPU multiplies in float32 by default. A GPU rounds the operands to TF32.
+    unrounded = dtype == "float32" and jax.default_backend() == "cpu"
+    tolerance, lenient = (1e-4, {}) if unrounded else (1e-2, coarse)
     return Contest(hidden.nbytes, tolerance, entrants, lenient, sustained=True)
 
 
